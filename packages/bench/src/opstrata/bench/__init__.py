@@ -1,0 +1,1 @@
+"""Verify, benchmark and tune torch kernels: the opstrata command."""

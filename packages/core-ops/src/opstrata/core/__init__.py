@@ -1,0 +1,1 @@
+"""Register kernels as torch ops, choose among them, and compile around them."""

@@ -1,0 +1,114 @@
+"""Input generators: how to make an op's arguments from a shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opstrata.signatures._table import OpTable
+
+if TYPE_CHECKING:
+    from opstrata.signatures import FormatSignature
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least that one call must do: bytes read plus bytes written, and arithmetic."""
+
+    bytes: int
+    operations: int = 0
+
+
+class InputGenerator:
+    """Makes one op's arguments. Subclass it and write `generate`; the rest is optional.
+
+    Draw every random number from `self.rng`, so that a seed reproduces a call and the global seed
+    is left alone.
+    """
+
+    def __init__(
+        self,
+        op_family: str,
+        op_mode: str,
+        dtype: torch.dtype,
+        traits: Mapping[str, Any] | None,
+        *,
+        format_signature: FormatSignature | None = None,
+        device: str | torch.device | None = None,
+        seed: int = 42,
+    ) -> None:
+        self.op_family = op_family
+        self.op_mode = op_mode
+        self.dtype = dtype
+        self.traits = {} if traits is None else traits
+        self.format_signature = format_signature
+        self.device = _default_device() if device is None else torch.device(device)
+        self.seed = seed
+        # Meta tensors hold no values, and torch has no generator for them.
+        self.rng = torch.Generator("cpu" if self.device.type == "meta" else self.device)
+        self.rng.manual_seed(seed)
+
+    def generate(self, *args: Any, **shape: Any) -> dict[str, Any]:
+        """The op's keyword arguments at this shape. Raise ValueError for a shape it cannot take."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate(**shape)")
+
+    def randn(self, *size: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Seeded normal values on this generator's device, in its dtype unless told otherwise."""
+        values = torch.randn(size, generator=self.rng, device=self.device)
+        return values.to(dtype or self.dtype)
+
+    def cost(self, arguments: Mapping[str, Any]) -> Cost | None:
+        """What a call needs. None means that each input is read, and each output written, once."""
+        return None
+
+    def baselines(self, arguments: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+        """torch's own operators for this call, by name. Each takes the op's keyword arguments."""
+        return {}
+
+    def peers(self, arguments: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+        """Like `baselines`, for the kernels of other libraries that are installed."""
+        return {}
+
+
+_factories: OpTable[Callable[..., InputGenerator]] = OpTable("input generator")
+
+
+def set_input_generator(
+    op_family: str, op_mode: str, factory: Callable[..., InputGenerator]
+) -> None:
+    """Register a subclass of InputGenerator, or anything that is called as one."""
+    if not callable(factory):
+        raise TypeError(
+            f"the input generator of {op_family}.{op_mode} must be a class or a function that "
+            f"returns an InputGenerator, got {factory!r}"
+        )
+    _factories[op_family, op_mode] = factory
+
+
+def get_input_generator(
+    op_family: str,
+    op_mode: str,
+    dtype: torch.dtype,
+    traits: Mapping[str, Any] | None,
+    *,
+    format_signature: FormatSignature | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 42,
+) -> InputGenerator:
+    """A new generator for the op. KeyError lists the ops that have one."""
+    return _factories[op_family, op_mode](
+        op_family,
+        op_mode,
+        dtype,
+        traits,
+        format_signature=format_signature,
+        device=device,
+        seed=seed,
+    )
+
+
+def _default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,0 +1,1 @@
+"""A decoder's operators: references, Triton kernels and tuned CPU kernels."""

@@ -1,0 +1,1 @@
+"""What hardware is this: lazy, fork-safe platform facts for torch programs."""
