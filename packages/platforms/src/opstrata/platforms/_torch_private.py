@@ -1,0 +1,16 @@
+"""The private torch names that this package needs, each with its reason."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def constant_under_compile(function: F) -> F:
+    """Have Dynamo call the function while it traces, and keep the result.
+
+    `torch.compiler.assume_constant_result` sets the same mark, but imports torch._dynamo to do
+    it, which takes seconds and imports triton.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
