@@ -1,0 +1,87 @@
+"""The formats of all of a kernel's tensor arguments."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from opstrata.signatures._formats import ScaleFormat, TensorFormat
+from opstrata.signatures._layout import mismatch
+
+
+class FormatSignature(Mapping[str, TensorFormat]):
+    """A read-only, hashable mapping from role to format, in order of role.
+
+    A role is the name of a parameter. The scale of role `a` is the argument `a_scale`.
+    """
+
+    __slots__ = ("_formats",)
+
+    def __init__(self, formats: Mapping[str, TensorFormat]) -> None:
+        if not formats:
+            raise ValueError("a signature needs at least one role, such as x=TensorFormat(...)")
+        for role, format in formats.items():
+            if not isinstance(role, str) or not role.isidentifier():
+                raise ValueError(f"a role must be the name of a parameter, got {role!r}")
+            if not isinstance(format, TensorFormat):
+                raise TypeError(f"role {role} must be a TensorFormat, got {format!r}")
+        self._formats = dict(sorted(formats.items()))
+
+    @property
+    def by_dtype(self) -> bool:
+        """Whether dtypes alone decide `rejects`, so that its verdict may be cached by them."""
+        return all(format.scale is None for format in self._formats.values())
+
+    def rejects(self, arguments: Mapping[str, Any]) -> str | None:
+        """Which role differs from these arguments and how, or None if all match.
+
+        An argument that is None matches any format. Only dtypes and shapes are read.
+        """
+        for role, format in self._formats.items():
+            if role not in arguments:
+                return f"{role} is not among the arguments ({', '.join(arguments)})"
+            data, scale = arguments[role], f"{role}_scale"
+            if data is None:
+                continue
+            if reason := mismatch(format, data, arguments.get(scale), role, scale):
+                return reason
+        return None
+
+    def __getitem__(self, role: str) -> TensorFormat:
+        return self._formats[role]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._formats)
+
+    def __len__(self) -> int:
+        return len(self._formats)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._formats.items()))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{role}: {format}" for role, format in self._formats.items())
+
+    def __repr__(self) -> str:
+        return f"FormatSignature({self._formats!r})"
+
+
+def format_signature(**formats: TensorFormat) -> FormatSignature:
+    """A signature with one format for each role. The order of the roles does not matter."""
+    return FormatSignature(formats)
+
+
+def format_signatures(
+    roles: str | Iterable[str],
+    format: str,
+    dtypes: torch.dtype | Iterable[torch.dtype],
+    *,
+    scale: ScaleFormat | None = None,
+) -> tuple[FormatSignature, ...]:
+    """One signature for each dtype, in order of its name, in which all roles have that dtype."""
+    names = [roles] if isinstance(roles, str) else list(roles)
+    distinct = {dtypes} if isinstance(dtypes, torch.dtype | str) else set(dtypes)
+    if not distinct:
+        raise ValueError("dtypes is empty; name at least one, such as {torch.bfloat16}")
+    formats = [TensorFormat(dtype, format, scale) for dtype in sorted(distinct, key=str)]
+    return tuple(FormatSignature(dict.fromkeys(names, each)) for each in formats)
