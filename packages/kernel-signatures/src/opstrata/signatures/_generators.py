@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,11 @@ class InputGenerator:
 
     Draw every random number from `self.rng`, so that a seed reproduces a call and the global seed
     is left alone.
+
+    `opstrata verify` derives its hard inputs from `generate`: it moves each integer of the shape,
+    lays the tensors out in other ways, rescales the floating-point ones and changes the options.
+    It never changes the values of an integer tensor, and it drops any call for which `generate` or
+    the op's reference raises. The last four methods tell it what it cannot work out.
     """
 
     def __init__(
@@ -70,6 +75,30 @@ class InputGenerator:
 
     def peers(self, arguments: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
         """Like `baselines`, for the kernels of other libraries that are installed."""
+        return {}
+
+    def fixed_arguments(self) -> Collection[str]:
+        """Arguments that must keep their generated values, such as a cos/sin cache or scales."""
+        return ()
+
+    def nonfinite_values(self) -> Mapping[str, Sequence[float]] | None:
+        """The infinities and NaN that each argument admits, such as `{"x": [-math.inf]}`.
+
+        Given these, a kernel must match the reference everywhere, NaN for NaN. `{}` admits none.
+        None leaves it to the verifier, which tries all three in the first floating-point argument
+        and judges only the results that they leave well defined.
+        """
+        return None
+
+    def option_values(self) -> Mapping[str, Sequence[Any]]:
+        """Values to try for arguments that are not tensors, such as `{"window": [1, 24]}`.
+
+        They replace the verifier's guesses for that argument; an empty list leaves it alone.
+        """
+        return {}
+
+    def size_limits(self) -> Mapping[str, int]:
+        """The largest meaningful value of a shape's key, such as `{"head_size": 256}`."""
         return {}
 
 
