@@ -30,6 +30,9 @@ def get_platform(device: str | torch.device | None = None) -> Platform:
     # Dynamo guards on this read, so compiled code follows `use_platform`.
     if _override is not None:
         return _override
+    if torch.compiler.is_dynamo_compiling():
+        traced: Platform = getattr(_Traced, _traced_name(device))
+        return traced
     return _ambient(device)
 
 
@@ -74,7 +77,23 @@ class _CurrentPlatform:
 current_platform = cast(Platform, _CurrentPlatform())
 
 
+class _Traced:
+    """Holds each platform that compiled code has asked for.
+
+    Dynamo cannot trace detection, nor call methods on an object that a constant function returns.
+    It can take a constant name, and read the object from an attribute of that name.
+    """
+
+
 @constant_under_compile
+def _traced_name(device: str | torch.device | None) -> str:
+    platform = _ambient(device)
+    name = f"platform_{hash(platform) % 2**64}"
+    if not hasattr(_Traced, name):
+        setattr(_Traced, name, platform)
+    return name
+
+
 def _ambient(device: str | torch.device | None) -> Platform:
     if name := os.environ.get("OPSTRATA_PLATFORM"):
         return _named(name, "OPSTRATA_PLATFORM")
