@@ -114,7 +114,9 @@ def _scale_for(amax: Tensor, largest: float, format: str, dtype: torch.dtype) ->
     if format == "nvfp4":
         return ratio.clamp(_E4M3_LEAST, torch.finfo(dtype).max).to(dtype)
     limits = torch.finfo(dtype)
-    ratio = ratio.clamp(limits.tiny, limits.max).where(amax > 0, 1)
+    # Held low enough that the largest element times its scale is still a finite float32.
+    ceiling = min(limits.max, 2.0 ** (128 - math.frexp(largest)[1]))
+    ratio = ratio.clamp(limits.tiny, ceiling).where(amax > 0, 1)
     if dtype == torch.float8_e8m0fnu:
         # Rounded up, so that nothing saturates. A fraction of one half is a power of two already.
         fraction, exponent = ratio.frexp()

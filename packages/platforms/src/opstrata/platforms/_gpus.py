@@ -56,12 +56,12 @@ def amd_gpu(
 
 _MIB, _GIB = 2**20, 2**30
 
-# The SXM and OAM parts, with their nominal memory.
+# The SXM and OAM parts, with their nominal memory and the L2 size that their drivers report.
 NAMED = {
     "a100": nvidia_gpu("NVIDIA A100", (8, 0), 80 * _GIB, 108, 40 * _MIB),
     "h100": nvidia_gpu("NVIDIA H100", (9, 0), 80 * _GIB, 132, 50 * _MIB),
-    "h200": nvidia_gpu("NVIDIA H200", (9, 0), 141 * _GIB, 132, 50 * _MIB),
+    "h200": nvidia_gpu("NVIDIA H200", (9, 0), 141 * _GIB, 132, 60 * _MIB),
     "b200": nvidia_gpu("NVIDIA B200", (10, 0), 180 * _GIB, 148, 126 * _MIB),
-    # The L2 of one of its eight dies, which is what ROCm reports.
+    # That is the L2 of one of its eight dies.
     "mi300x": amd_gpu("AMD Instinct MI300X", "gfx942", 192 * _GIB, 304, 4 * _MIB),
 }

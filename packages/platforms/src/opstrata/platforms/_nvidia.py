@@ -37,7 +37,8 @@ def _ask_nvml(visible: str | None) -> list[Platform] | None:
         import pynvml
     except ImportError:
         return None
-    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as session:
+    # An old pynvml, installed by something else, lacks functions or gives names as bytes.
+    with contextlib.suppress(pynvml.NVMLError, AttributeError), contextlib.ExitStack() as session:
         pynvml.nvmlInit()
         session.callback(pynvml.nvmlShutdown)
         if not _runs_torch(pynvml.nvmlSystemGetCudaDriverVersion()):
@@ -50,7 +51,9 @@ def _ask_nvml(visible: str | None) -> list[Platform] | None:
                     return None  # CUDA shows instances of this GPU, not the GPU.
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-            gpu = nvidia_gpu(pynvml.nvmlDeviceGetName(handle), (major, minor), memory)
+            if not isinstance(name := pynvml.nvmlDeviceGetName(handle), str):
+                return None
+            gpu = nvidia_gpu(name, (major, minor), memory)
             pci = pynvml.nvmlDeviceGetPciInfo(handle)
             by_bus[pci.domain, pci.bus, pci.device] = pynvml.nvmlDeviceGetUUID(handle), gpu
         return _as_cuda_shows([by_bus[address] for address in sorted(by_bus)], visible)
@@ -91,7 +94,7 @@ def _ask_driver() -> list[Platform]:
         return []
     if not _runs_torch(answer["version"]):
         return []
-    return [nvidia_gpu(*facts) for facts in answer["gpus"]]
+    return [nvidia_gpu(name, tuple(arch), *sizes) for name, arch, *sizes in answer["gpus"]]
 
 
 def _runs_torch(driver_version: int) -> bool:
