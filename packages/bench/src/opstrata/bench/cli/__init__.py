@@ -1,0 +1,32 @@
+"""The `opstrata` command. It only parses and prints; torch is imported once a command runs."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from opstrata.bench._errors import UsageError
+from opstrata.bench.cli._shared import errors
+
+app = typer.Typer(
+    help="Verify, benchmark and tune torch kernels.",
+    epilog="Exit status: 0 if all is well, 1 for a failed check, 2 for a wrong call.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    try:
+        app(args, prog_name="opstrata")
+    except UsageError as error:
+        errors.print(f"error: {' '.join(str(error).split())}", soft_wrap=True)
+        sys.exit(2)

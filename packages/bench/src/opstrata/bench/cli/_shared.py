@@ -1,0 +1,34 @@
+"""Options and consoles that the commands have in common."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+# Markup is off so that names which users chose print as they are.
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+Ops = Annotated[
+    list[str] | None,
+    typer.Argument(help="Ops, such as rms_norm or acme::scale. Default: all.", show_default=False),
+]
+Load = Annotated[
+    list[str] | None,
+    typer.Option("--load", metavar="MODULE", help="Import this module or file first. Repeats."),
+]
+Json = Annotated[
+    Path | None, typer.Option("--json", metavar="PATH", help="Save the results for programs.")
+]
+Dtypes = Annotated[
+    list[str] | None,
+    typer.Option("--dtype", metavar="DTYPE", help="bfloat16, float16 or float32. Repeats."),
+]
+Kernels = Annotated[
+    list[str] | None, typer.Option("--kernel", metavar="NAME", help="Only this kernel. Repeats.")
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="Default: the accelerator, else the CPU."),
+]
