@@ -1,0 +1,78 @@
+"""Gradients: through the reference where there is one, and otherwise a clear refusal."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opstrata.core._results import map_tensors, tensors_in
+from opstrata.core._schema import Schema
+
+
+def needs_grad(values: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(values))
+
+
+def without_backward(
+    name: str, schema: Schema, run: Callable[[], Any], arguments: Mapping[str, Any]
+) -> Any:
+    """Run an opaque op so that the forward pass works and a backward pass through it raises."""
+    sources = [tensor for tensor in tensors_in(arguments.values()) if tensor.requires_grad]
+
+    def marked(tensor: Tensor) -> Any:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        return _Undifferentiable.apply(tensor, name, *(s for s in sources if s is not tensor))
+
+    with torch.no_grad():
+        result = run()
+    try:
+        for tensor in tensors_in(arguments[parameter] for parameter in schema.mutated):
+            marked(tensor)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{name} changed a tensor in place where autograd cannot allow it; call it under "
+            "torch.no_grad() or torch.inference_mode()"
+        ) from error
+    return map_tensors(lambda tensor: marked(tensor.detach()), result)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, name: str, *sources: Tensor) -> Tensor:
+        ctx.name = name
+        ctx.inputs = [(t.shape, t.dtype, t.device) for t in (tensor, *sources)]
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # An op and not a `raise`: torch.compile traces the backward pass of a program that may
+        # never run it.
+        own, *others = (
+            torch.ops.opstrata_core.no_backward(grad, ctx.name, *facts) for facts in ctx.inputs
+        )
+        return own, None, *others
+
+
+@cache
+def define_no_backward() -> torch.library.Library:
+    def refuse(grad: Tensor, name: str, *_: Any) -> Tensor:
+        raise RuntimeError(
+            f"{name} has no backward, so no gradient can pass through it. Give it one with "
+            "torch.library.register_autograd, define it with @op, or detach its inputs"
+        )
+
+    def fake(grad: Tensor, name: str, size: Any, dtype: Any, device: Any) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    library = torch.library.Library("opstrata_core", "FRAGMENT")
+    library.define(
+        "no_backward(Tensor grad, str name, SymInt[] size, ScalarType dtype, Device device)"
+        " -> Tensor"
+    )
+    library.impl("no_backward", refuse, "CompositeExplicitAutograd")
+    torch.library.register_fake("opstrata_core::no_backward", fake, lib=library)
+    return library

@@ -1,0 +1,171 @@
+"""The two registration helpers that engines call today."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from opstrata.core._definition import Definition, Function, Spec, qualified, register
+from opstrata.core._schema import Schema, infer
+from opstrata.core._types import Type
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def direct_register_custom_op(
+    op_name: str,
+    op_func: Function,
+    mutates_args: Iterable[str] | None = None,
+    fake_impl: Function | None = None,
+    target_lib: torch.library.Library | None = None,
+    dispatch_key: str | None = None,
+    tags: Sequence[torch.Tag] = (),
+) -> None:
+    """Register `op_func` as `torch.ops.<namespace>.<op_name>`, with a schema from its annotations.
+
+    The namespace is the name's own, `target_lib`'s, or `opstrata`. The body serves every backend
+    unless `dispatch_key` names one. An op that returns a value needs `fake_impl` to be traced.
+    """
+    if target_lib is not None and not isinstance(target_lib, torch.library.Library):
+        raise TypeError(
+            f"{op_name}: target_lib must be a torch.library.Library, not {target_lib!r}"
+        )
+    name = qualified(op_name, target_lib and target_lib.ns)
+    dispatch_key = getattr(dispatch_key, "name", dispatch_key)
+    if dispatch_key in ("", "CompositeExplicitAutograd"):
+        dispatch_key = None
+    if dispatch_key is not None and "Autograd" in dispatch_key:
+        raise ValueError(
+            f"{name}: dispatch_key must name a backend such as 'CUDA', not {dispatch_key!r}; "
+            "for gradients use @op or torch.library.register_autograd"
+        )
+    schema = infer(name, op_func, mutates_args)
+    fake = _fitted(name, schema, fake_impl)
+    _register(name, Spec(op_func, schema, fake, dispatch_key=dispatch_key, tags=as_tags(tags)))
+
+
+@overload
+def register_custom_op(
+    fn: Callable[P, R],
+    *,
+    op_name: str | None = None,
+    mutates_args: Iterable[str] | None = None,
+    out_shape: int | str | None = None,
+    fake_impl: Function | None = None,
+    eager: bool = True,
+) -> Callable[P, R]: ...
+@overload
+def register_custom_op(
+    *,
+    op_name: str | None = None,
+    mutates_args: Iterable[str] | None = None,
+    out_shape: int | str | None = None,
+    fake_impl: Function | None = None,
+    eager: bool = True,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def register_custom_op(
+    fn: Function | None = None,
+    *,
+    op_name: str | None = None,
+    mutates_args: Iterable[str] | None = None,
+    out_shape: int | str | None = None,
+    fake_impl: Function | None = None,
+    eager: bool = True,
+) -> Function:
+    """Register a function as a torch op, and return a function that calls the op cheaply.
+
+    `out_shape` is the position or name of the argument whose shape and dtype the result has; give
+    `fake_impl` for anything else, and neither for an in-place op. With `eager=False` torch learns
+    of the op at its first call.
+    """
+
+    def decorate(function: Function) -> Function:
+        if not callable(function):
+            raise TypeError(f"register_custom_op takes a function; write op_name={function!r}")
+        name = qualified(getattr(function, "__name__", "") if op_name is None else op_name)
+        if out_shape is not None and fake_impl is not None:
+            raise ValueError(f"{name}: give out_shape or fake_impl, not both")
+        schema = infer(name, function, mutates_args)
+        if out_shape is None:
+            spec = Spec(function, schema, _fitted(name, schema, fake_impl))
+        else:
+            spec = Spec(function, schema, _shaped_like(name, schema, out_shape), contiguous=True)
+        return functools.update_wrapper(_register(name, spec, eager).call, function, updated=())
+
+    return decorate if fn is None else decorate(fn)
+
+
+def as_tags(tags: torch.Tag | Sequence[torch.Tag] | None) -> tuple[torch.Tag, ...]:
+    return (tags,) if isinstance(tags, torch.Tag) else tuple(tags or ())
+
+
+def warn_if_pointless(name: str, schema: Schema, stacklevel: int) -> None:
+    if not schema.results and not schema.mutated:
+        warnings.warn(
+            f"{name} returns nothing and mutates nothing, so torch.compile may drop its calls; "
+            "list the tensors that it writes in mutates_args",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _register(name: str, spec: Spec, eager: bool = True) -> Definition:
+    warn_if_pointless(name, spec.schema, stacklevel=3)
+    return register(name, spec, eager=eager)
+
+
+def _shaped_like(name: str, schema: Schema, out_shape: int | str) -> Function:
+    names = [parameter.name for parameter in schema.parameters]
+    by_position = type(out_shape) is int and -len(names) <= out_shape < len(names)
+    chosen = names[int(out_shape)] if by_position else out_shape
+    tensors = [p.name for p in schema.parameters if p.type.name == "Tensor"]
+    if chosen not in tensors:
+        raise ValueError(
+            f"{name}: out_shape={out_shape!r} is not the position or name of one of its tensor "
+            f"parameters ({', '.join(tensors)})"
+        )
+    if schema.results != (Type("Tensor"),) or schema.returns_tuple:
+        raise ValueError(f"{name}: out_shape suits an op that returns one Tensor; use fake_impl")
+    position = names.index(str(chosen))
+
+    def fake(*args: Any, **kwargs: Any) -> torch.Tensor:
+        like = args[position] if position < len(args) else kwargs[str(chosen)]
+        if like is None:
+            raise ValueError(f"{name}: out_shape names {chosen!r}, which is None; use fake_impl")
+        return like.new_empty(like.shape)  # type: ignore[no-any-return]
+
+    return fake
+
+
+def _fitted(name: str, schema: Schema, fake: Function | None) -> Function | None:
+    """The fake, or for one whose parameters are not the op's, the nearest way to call it."""
+    if fake is None:
+        return None
+    if not callable(fake):
+        raise TypeError(f"{name}: fake_impl must be a function, got {fake!r}")
+    try:
+        own = inspect.signature(fake).parameters
+    except ValueError:  # A builtin, such as torch.empty_like.
+        return fake
+    names = [parameter.name for parameter in schema.parameters]
+    if list(own) == names or any(p.kind is p.VAR_POSITIONAL for p in own.values()):
+        return fake
+    warnings.warn(
+        f"{name} takes ({', '.join(names)}) but its fake takes ({', '.join(own)}); make them alike",
+        stacklevel=3,
+    )
+    by_name = all(
+        p.name in names or p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in own.values()
+    )
+    room = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in own.values())
+
+    @functools.wraps(fake)
+    def fitted(*args: Any, **kwargs: Any) -> Any:
+        if by_name:
+            return fake(**{k: v for k, v in schema.bind(args, kwargs).items() if k in own})
+        return fake(*args[:room], **{k: v for k, v in kwargs.items() if k in own})
+
+    return fitted

@@ -1,0 +1,91 @@
+"""A kernel, and the conditions under which it may serve a call."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
+from opstrata.platforms import Platform, Requirement
+
+REFERENCE = "reference"
+
+
+class Priority(IntEnum):
+    """Bands of plain ints, with room between them. The highest that can serve a call wins."""
+
+    REFERENCE = 0
+    PORTABLE = 100
+    PERFORMANT = 200
+    SPECIALIZED = 300
+    PLUGIN = 400
+
+
+class Format(Protocol):
+    """What core needs of a format signature.
+
+    One whose answer depends on dtypes alone may say so with a true attribute `by_dtype`, and is
+    then asked once and not on every call.
+    """
+
+    def rejects(self, arguments: Mapping[str, Any], /) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A falsy answer for a `when` predicate, whose reason `explain` prints."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of an op. `function`, `when` and `prepare` take the op's arguments."""
+
+    name: str
+    function: Callable[..., Any]
+    platform: Requirement | None = None
+    formats: tuple[Format, ...] = ()
+    when: Callable[..., object] | None = None
+    priority: int = Priority.PORTABLE
+    prepare: Callable[..., object] | None = None
+
+    def rejects(self, arguments: Mapping[str, Any], platform: Platform | None) -> str | None:
+        """Why it cannot serve this call, or None. With no platform, any hardware will do."""
+        reason = self._never_serves(arguments, platform) or self._wrong_format(arguments)
+        if reason is not None or self.when is None:
+            return reason
+        call = inspect.signature(self.function).bind(**arguments)
+        call.apply_defaults()
+        answer = self.when(*call.args, **call.kwargs)
+        if isinstance(answer, Declined):
+            return answer.reason
+        return (
+            None if answer else f"{getattr(self.when, '__name__', 'when')} is false for this call"
+        )
+
+    def _never_serves(self, arguments: Mapping[str, Any], platform: Platform | None) -> str | None:
+        """A reason that holds for every call with these dtypes on this platform."""
+        if self.platform is not None and platform is not None:
+            reason = self.platform.rejects(platform)
+            if reason is not None:
+                return reason
+        return None if self._reads_shapes(arguments) else self._wrong_format(arguments)
+
+    def _reads_shapes(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the formats' verdict on these dtypes can change from call to call."""
+        fixed = [format_ for format_ in self.formats if getattr(format_, "by_dtype", False)]
+        accepted = any(format_.rejects(arguments) is None for format_ in fixed)
+        return not accepted and len(fixed) < len(self.formats)
+
+    def _wrong_format(self, arguments: Mapping[str, Any]) -> str | None:
+        reasons = set()
+        for format_ in self.formats:
+            reason = format_.rejects(arguments)
+            if reason is None:
+                return None
+            reasons.add(reason)
+        return "; ".join(sorted(reasons)) or None

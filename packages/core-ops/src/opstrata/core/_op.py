@@ -1,0 +1,277 @@
+"""One op, many kernels."""
+
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from opstrata.core import _definition, _settings, _torch
+from opstrata.core._custom_ops import as_tags, warn_if_pointless
+from opstrata.core._definition import Definition, Function, Spec
+from opstrata.core._kernel import REFERENCE, Format, Kernel, Priority
+from opstrata.core._origin import innermost, place, replaces
+from opstrata.core._plugins import load_plugins
+from opstrata.core._profile import read_profile
+from opstrata.core._results import map_tensors
+from opstrata.core._schema import infer
+from opstrata.core._selection import Explanation, Selector
+from opstrata.core._spelling import did_you_mean
+from opstrata.platforms import Requirement
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Function)
+
+_ops: dict[str, "Op[..., Any]"] = {}
+
+
+class Op(Generic[P, R]):
+    """A torch op with a reference and any number of kernels. Make one with `@op`."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._selector = Selector(definition)
+        self._inlined = not {"all", definition.name}.isdisjoint(
+            _settings.names_in("OPSTRATA_INLINE")
+        )
+        definition.planner = self._selector.plan
+
+    if TYPE_CHECKING:  # Each op is the one instance of a subclass, which has its own `__call__`.
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def reference(self) -> Callable[P, R]:
+        """The decorated function, as it was written."""
+        return self._definition.spec.function
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """The reference's signature, with its annotations resolved."""
+        return self._definition.spec.schema.signature
+
+    @property
+    def mutates_args(self) -> tuple[str, ...]:
+        return self._definition.spec.schema.mutated
+
+    @property
+    def overload(self) -> _torch.OpOverload:
+        """This op in `torch.ops`."""
+        return self._definition.overload
+
+    @property
+    def kernels(self) -> Mapping[str, Kernel]:
+        """Every kernel by name, from the highest priority to the reference."""
+        return MappingProxyType(self._selector.kernels)
+
+    def kernel(
+        self,
+        name: str,
+        *,
+        platform: Requirement | None = None,
+        formats: Format | Iterable[Format] | None = None,
+        when: Callable[..., object] | None = None,
+        priority: int = Priority.PORTABLE,
+        prepare: Callable[..., object] | None = None,
+    ) -> Callable[[F], F]:
+        """Register the decorated function, which has the reference's parameters, as a kernel.
+
+        It may serve a call when `platform` accepts the tensors' device, one of `formats` accepts
+        the arguments, and `when(*arguments)` is true. `prepare(*arguments)` is a slow step, such
+        as compiling, that makes `when` true; only tools and a loaded profile call it.
+        """
+        what = f"the kernel {name!r} of {self.name}"
+        if not isinstance(name, str) or not name or name == REFERENCE:
+            raise ValueError(f"{self.name}: a kernel needs a name, and {name!r} cannot be one")
+        listed: Any = formats
+        if formats is None or hasattr(formats, "rejects") or not isinstance(formats, Iterable):
+            listed = () if formats is None else (formats,)
+        elif not (listed := tuple(formats)):
+            raise ValueError(f"{what}: formats is empty; leave it out to accept every format")
+        for option, valid, expected in (
+            ("platform", isinstance(platform, Requirement | None), "a Requirement"),
+            ("formats", all(hasattr(f, "rejects") for f in listed), "format signatures"),
+            ("when", when is None or callable(when), "a function"),
+            ("prepare", prepare is None or callable(prepare), "a function"),
+            ("priority", isinstance(priority, int), "an int"),
+        ):
+            if not valid:
+                raise TypeError(f"{what}: {option} must be {expected}")
+
+        def decorate(function: F) -> F:
+            self._require_same_parameters(what, function)
+            for option, test in (("when", when), ("prepare", prepare)):
+                if test is not None:
+                    self._require_callable_as_op(f"{what}: {option}", test)
+            kernel = Kernel(name, function, platform, listed, when, priority, prepare)
+            with _definition.lock:
+                registered = self._selector.registered
+                if name not in registered or replaces(what, registered[name].function, function):
+                    self._selector.registered = {**registered, name: kernel}
+                    self._definition.forget_plans()
+            return function
+
+        return decorate
+
+    def register_fake(self, fake: F) -> F:
+        """Describe the results, where the reference cannot be traced or they are not contiguous."""
+        self._require_callable_as_op(f"the fake of {self.name}", fake)
+        with _definition.lock:
+            self._definition.replace(replace(self._definition.spec, fake=fake, contiguous=False))
+        return fake
+
+    def register_autograd(self, backward: F, *, setup_context: Function | None = None) -> F:
+        """Keep the kernels where a gradient is needed; see `torch.library.register_autograd`."""
+        with _definition.lock:
+            self._definition.set_backward(backward, setup_context)
+        return backward
+
+    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
+        """A call's arguments by name, with the defaults filled in."""
+        try:
+            return self._definition.spec.schema.bind(args, kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+        """Which kernel this call would run, and why each other one would not."""
+        explanation = self._selector.explain(arguments := self.bind(*args, **kwargs))
+        if not self._definition.differentiates_reference(arguments):
+            return explanation
+        reasons = {name: "has no backward" for name in self.kernels if name != REFERENCE}
+        because = "the need for a gradient (use torch.no_grad() for inference)"
+        return replace(explanation, selected=REFERENCE, decided_by=because, reasons=reasons)
+
+    def use(self, kernel: str) -> AbstractContextManager[None]:
+        """Force a kernel on this thread. A call that it cannot serve raises and says why."""
+        return self._selector.use(self._selector.find(kernel, "use()").name)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self._definition.spec.schema}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _imported, (innermost(self.reference).__module__, self.name)
+
+    def _require_same_parameters(self, what: str, function: Function) -> None:
+        if not callable(function):
+            raise TypeError(f"{what} must be a function, got {function!r}")
+        found, wanted = (_bare(inspect.signature(f)) for f in (function, self.reference))
+        # The op fills in defaults, so a kernel may leave them out, but not contradict them.
+        filled = [
+            p.replace(default=wanted.parameters.get(p.name, p).default)
+            if p.default is p.empty
+            else p
+            for p in found.parameters.values()
+        ]
+        if filled != list(wanted.parameters.values()):
+            raise ValueError(f"{what}, {place(function)}, takes {found} but must take {wanted}")
+
+    def _require_callable_as_op(self, what: str, function: Function) -> None:
+        schema = self._definition.spec.schema
+        try:
+            schema.apply(inspect.signature(function).bind, schema.signature.parameters)
+        except TypeError as error:
+            raise ValueError(f"{what} must take {_bare(schema.signature)}: {error}") from None
+        except ValueError:  # A builtin has no signature to check.
+            return
+
+
+def op(
+    name: str, *, mutates_args: Iterable[str] = (), tags: Sequence[torch.Tag] = ()
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Make the decorated function an op: its body is the reference, the schema and the fake."""
+    if callable(name):
+        raise TypeError(f'@op needs a name, as in @op("acme::{name.__name__}")')
+    name = _definition.qualified(name)
+
+    def decorate(reference: Callable[P, R]) -> Op[P, R]:
+        schema = infer(name, reference, mutates_args)
+        warn_if_pointless(name, schema, stacklevel=2)
+
+        @functools.wraps(reference)
+        def fake(*args: Any, **kwargs: Any) -> Any:
+            result = reference(*args, **kwargs) if schema.results else None
+            return map_tensors(lambda tensor: tensor.new_empty(tensor.shape), result)
+
+        spec = Spec(reference, schema, fake, contiguous=True, selects=True, tags=as_tags(tags))
+        with _definition.lock:
+            parameters = _bare(_ops[name].signature) if name in _ops else None
+            definition = _definition.register(name, spec)
+            if name not in _ops:
+                _ops[name] = type("Op", (Op,), {"__call__": definition.call})(definition)
+            found = _ops[name]
+            if parameters != _bare(found.signature):  # Earlier kernels no longer fit.
+                found._selector.registered = {}
+            functools.update_wrapper(found, found.reference, updated=())
+            return found
+
+    return decorate
+
+
+def get_op(name: str) -> Op[..., Any]:
+    """The `@op` of this name. KeyError suggests the nearest."""
+    load_plugins()
+    found = _ops.get(name) or _ops.get(f"{_definition.DEFAULT_NAMESPACE}::{name}")
+    if found is None:
+        raise KeyError(f"no @op is named {name!r}.{did_you_mean(name, _ops)}")
+    return found
+
+
+def registered_ops() -> list[Op[..., Any]]:
+    """Every `@op`, in the order of registration."""
+    load_plugins()
+    return list(_ops.values())
+
+
+@contextmanager
+def inline_references(*ops: Op[..., Any] | str) -> Iterator[None]:
+    """Make these ops, or all if none is named, trace as their reference, so that they can fuse.
+
+    It is process-wide, and eager calls still run kernels. `OPSTRATA_INLINE` (op names, or `all`)
+    does the same for a whole program.
+    """
+    chosen = [o if isinstance(o, Op) else get_op(o) for o in ops] or registered_ops()
+    before = [(each, each._inlined) for each in chosen]
+    for each in chosen:
+        each._inlined = True
+    try:
+        yield
+    finally:
+        for each, inlined in before:
+            each._inlined = inlined
+
+
+def load_profile(path: str | os.PathLike[str] | None) -> None:
+    """Select the winners that `opstrata tune` measured; None returns to the defaults.
+
+    A profile from other hardware, or one that names a missing kernel, warns once. A damaged one
+    raises ValueError and changes nothing.
+    """
+    profile = None if path is None else read_profile(path)
+    if profile is not None:
+        load_plugins()
+        for rule in profile.rules:
+            if rule.op in _ops:
+                profile.kernel_exists(rule, _ops[rule.op].kernels)
+    _settings.set_profile(profile)
+
+
+def _bare(signature: inspect.Signature) -> inspect.Signature:
+    return inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+
+
+def _imported(module: str, name: str) -> Op[..., Any]:
+    if name not in _ops:
+        importlib.import_module(module)
+    return get_op(name)

@@ -1,0 +1,37 @@
+"""Watch every real call of every op, at no cost while nobody does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opstrata.core import _definition
+from opstrata.core._definition import Definition, Watcher
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    with _definition.lock:
+        _definition.watchers.append(watcher)
+        _definition.forget_plans()
+    try:
+        yield
+    finally:
+        with _definition.lock:
+            _definition.watchers.remove(watcher)
+            _definition.forget_plans()
+
+
+@contextmanager
+def observe_calls(observer: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
+    """Call `observer(op name, arguments)` before each kernel runs, on any thread.
+
+    Calls from compiled graphs are seen. Tracing, inlined references and replays of a CUDA graph
+    run no kernel from Python, and are not.
+    """
+
+    def watcher(definition: Definition, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        observer(definition.name, arguments)
+        return run()
+
+    with watching(watcher):
+        yield
