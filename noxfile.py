@@ -1,0 +1,194 @@
+"""Checks and tests. Plain `nox` runs the default sessions; `nox --list` shows the rest.
+
+torch takes several GB, so each release of it is installed once, under .nox/shared, and every
+session's environment reaches it through a .pth file. Arguments after `--` go to pytest.
+"""
+
+import functools
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+# torch and triton. A build of torch for a GPU brings the triton that it was tested with.
+USUAL = (os.environ.get("OPSTRATA_NOX_TORCH", "2.13.0"), ">=3.6")
+COMPAT = {"oldest": ("2.11.*", "==3.6.*"), "newest": ("2.16.*", "==3.9.*")}
+
+MODULES = {
+    "platforms": "platforms",
+    "kernel-signatures": "signatures",
+    "core-ops": "core",
+    "kernels": "kernels",
+    "bench": "bench",
+}
+BENEATH = {
+    "platforms": [],
+    "kernel-signatures": [],
+    "core-ops": ["platforms"],
+    "kernels": ["platforms", "kernel-signatures", "core-ops"],
+    "bench": ["platforms", "kernel-signatures", "core-ops", "kernels"],
+}
+EXTRAS = {"platforms": "[nvml]", "kernels": "[transformers]", "bench": "[plots]"}
+TEST_TOOLS = ("pytest>=8", "pytest-xdist", "hypothesis", "hatchling>=1.27")
+QUICK = "not network and not exhaustive"
+
+
+def scheme(environment: Path, part: str) -> Path:
+    folders = {"base": str(environment), "platbase": str(environment)}
+    name = "venv" if "venv" in sysconfig.get_scheme_names() else sysconfig.get_default_scheme()
+    return Path(sysconfig.get_path(part, name, folders))
+
+
+def share_torch(session: nox.Session, into: Path, versions: tuple[str, str] = USUAL) -> None:
+    torch, triton = versions
+    python = f"py{sys.version_info.major}{sys.version_info.minor}"
+    shared = ROOT / ".nox" / "shared" / f"{python}-torch{torch.removesuffix('.*')}"
+    if not (shared / "complete").exists():
+        session.run(sys.executable, "-m", "virtualenv", "--clear", str(shared), external=True)
+        wanted = [f"torch=={torch}", f"triton{triton}; sys_platform == 'linux'", "numpy"]
+        pip = str(scheme(shared, "scripts") / "pip")
+        session.run(pip, "install", *wanted, external=True, silent=True)
+        (shared / "complete").touch()
+    (scheme(into, "purelib") / "shared-torch.pth").write_text(str(scheme(shared, "purelib")))
+
+
+@functools.cache
+def wheel_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def wheel(session: nox.Session, package: str) -> str:
+    """Built once in each run, so that the tests see what a user would install."""
+    folder = Path(wheel_folder().name, package)
+    if not folder.exists():
+        with session.chdir(ROOT / "packages" / package):
+            session.run("hatchling", "build", "-t", "wheel", "-d", str(folder), silent=True)
+    return str(next(folder.glob("*.whl")))
+
+
+def install(
+    session: nox.Session, packages: list[str], extras: bool, versions: tuple[str, str] = USUAL
+) -> None:
+    """The last package gets its extras; with `extras`, all do."""
+    share_torch(session, Path(session.virtualenv.location), versions)
+    session.install(*TEST_TOOLS)
+    wheels = {package: wheel(session, package) for package in packages}
+    session.install("--force-reinstall", "--no-deps", *wheels.values())
+    chosen = packages if extras else packages[-1:]
+    session.install(*(path + EXTRAS.get(p, "") * (p in chosen) for p, path in wheels.items()))
+
+
+def pytest(session: nox.Session, marks: str, *paths: str, workers: int = 2) -> None:
+    # Two workers that spin while they wait for each other's threads are slower than one.
+    env = {"OMP_WAIT_POLICY": "passive"} if workers else {}
+    options = ["-q", "-m", marks, f"-n{workers}", "--dist=worksteal" if workers else "--dist=no"]
+    session.run("pytest", *options, *paths, *session.posargs, env=env)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on the tests too."""
+    session.install("ruff~=0.17.0")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the sources."""
+    share_torch(session, Path(session.virtualenv.location))
+    session.install("mypy~=2.5.0", "huggingface-hub", "pytest", "rich", "typer")
+    session.run("mypy")
+
+
+@nox.session
+def layers(session: nox.Session) -> None:
+    """import-linter: no package imports one above it."""
+    session.install("import-linter")
+    sources = os.pathsep.join(str(ROOT / "packages" / package / "src") for package in MODULES)
+    session.run("lint-imports", env={"PYTHONPATH": sources})
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(package, id=package) for package in MODULES])
+def package(session: nox.Session, name: str) -> None:
+    """One package's tests, with only that package and what it declares."""
+    present = [*BENEATH[name], name]
+    install(session, present, extras=False)
+    absent = [f"opstrata.{module}" for other, module in MODULES.items() if other not in present]
+    leaks = f"[m for m in {absent} if importlib.util.find_spec(m)]"
+    session.run("python", "-c", f"import importlib.util, sys; sys.exit({leaks} or 0)")
+    small = name in ("platforms", "kernel-signatures")
+    pytest(session, QUICK, f"packages/{name}/tests", workers=0 if small else 2)
+
+
+@nox.session
+def stack(session: nox.Session) -> None:
+    """The five packages together, the examples and the docs."""
+    install(session, list(MODULES), extras=True)
+    pytest(session, QUICK, "tests")
+
+
+@nox.session(default=False)
+def exhaustive(session: nox.Session) -> None:
+    """The long forms of the tests that plain `nox` samples."""
+    install(session, list(MODULES), extras=True)
+    pytest(session, "exhaustive and not network")
+
+
+@nox.session(default=False)
+def network(session: nox.Session) -> None:
+    """Tests that download SmolLM2-135M or need Liger."""
+    install(session, list(MODULES), extras=True)
+    session.install("--no-deps", "liger-kernel")
+    pytest(session, "network", workers=0)
+
+
+@nox.session(default=False)
+@nox.parametrize("which", [nox.param(which, id=which) for which in COMPAT])
+def compat(session: nox.Session, which: str) -> None:
+    """The tests on the oldest and the newest supported torch and triton."""
+    install(session, list(MODULES), extras=True, versions=COMPAT[which])
+    pytest(session, QUICK)
+
+
+@nox.session(default=False)
+def build(session: nox.Session) -> None:
+    """Build sdists and wheels into dist/, install them outside the checkout, and run them."""
+    session.install("build")
+    dist = ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for folder in (*(ROOT / "packages" / package for package in MODULES), ROOT):
+        command = ("python", "-m", "build", "--outdir", str(dist), str(folder))
+        session.run(*command, env={"OPSTRATA_RELEASE": "1"}, silent=True)
+
+    git = f"git+{ROOT.as_uri()}"
+    pinned = [f"{git}#subdirectory=packages/{package}" for package in ("platforms", "core-ops")]
+    alone = (
+        "import importlib.util, sys, opstrata.core;"
+        "assert 'triton' not in sys.modules;"
+        "assert not any(importlib.util.find_spec('opstrata.' + m)"
+        " for m in ('signatures', 'kernels', 'bench'))"
+    )
+    from_wheels = ["--find-links", str(dist), str(next(dist.glob("opstrata-*.whl")))]
+    for requirements, command in (
+        (from_wheels, ["opstrata", "bench", "--json", "results.json"]),
+        ([git], ["opstrata", "explain", "rms_norm"]),
+        (pinned, ["python", "-c", alone]),
+    ):
+        with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+            environment = Path(outside, "env")
+            session.run(sys.executable, "-m", "virtualenv", "-q", str(environment), external=True)
+            share_torch(session, environment)
+            scripts = scheme(environment, "scripts")
+            session.run(str(scripts / "pip"), "install", *requirements, external=True, silent=True)
+            session.run(str(scripts / command[0]), *command[1:], external=True)
