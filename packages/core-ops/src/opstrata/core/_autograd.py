@@ -24,7 +24,8 @@ def without_backward(
     def marked(tensor: Tensor) -> Any:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor
-        return _Undifferentiable.apply(tensor, name, *(s for s in sources if s is not tensor))
+        others = (source for source in sources if source is not tensor)
+        return _Undifferentiable.apply(tensor, name, *others)  # type: ignore[no-untyped-call]
 
     with torch.no_grad():
         result = run()

@@ -151,10 +151,11 @@ def _needs_settling(schema: Schema, contiguous: bool) -> str:
         tests += [
             f"{out} is {other}" for other in (*(p.name for p in schema.tensors), *outputs[:i])
         ]
+        # A view of an input harms only compiled code, which reuses a result's memory.
         tests += [
-            f"{p.name} is not None and _op_shares({out}, {p.name})"
+            f"{'_op_traced and ' * (not p.mutated)}{p.name} is not None"
+            f" and _op_shares({out}, {p.name})"
             for p in schema.tensors
-            if p.mutated
         ]
         tests += [f"not {out}.is_contiguous()"] * contiguous
     return " or ".join(tests)

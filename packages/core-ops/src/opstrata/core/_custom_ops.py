@@ -34,7 +34,7 @@ def direct_register_custom_op(
         raise TypeError(
             f"{op_name}: target_lib must be a torch.library.Library, not {target_lib!r}"
         )
-    name = qualified(op_name, target_lib and target_lib.ns)
+    name = qualified(op_name, target_lib.ns if target_lib else None)
     dispatch_key = getattr(dispatch_key, "name", dispatch_key)
     if dispatch_key in ("", "CompositeExplicitAutograd"):
         dispatch_key = None

@@ -122,6 +122,7 @@ class Definition:
         self._scope: dict[str, Any] = {
             **_codegen.CONSTANTS,
             "_op_getattr": getattr,
+            "_op_traced": False,
             "_op_namespace": getattr(torch.ops, self.namespace),
             "_op_define": _torch.constant_under_dynamo(define),
             "_op_admit": self._admit,
@@ -231,6 +232,7 @@ class Definition:
         for held, new in zip((self.call, self._kernel), self._generate(), strict=True):
             for part in ("__code__", "__defaults__", "__kwdefaults__"):
                 setattr(held, part, getattr(new, part))
+            _torch.forget_parameters(held)
 
     def _define(self) -> None:
         spec, library = self.spec, Library(self.namespace, "FRAGMENT")
@@ -288,7 +290,7 @@ class Definition:
             self._install_autograd()
         result = None if spec.fake is None else spec.schema.apply(spec.fake, arguments)
         if (context := _torch.tracing_context()) is not None:
-            self._traced = True
+            self._traced = self._scope["_op_traced"] = True
             _compile_cache.stamp(context, _describe_all, result)
             if spec.schema.results and not self._unproven_fake:
                 self._unproven_fake = True
@@ -307,12 +309,14 @@ class Definition:
                 self._autograd_library.impl(
                     self.op_name, self._differentiate, "Autograd", with_keyset=True
                 )
+                _torch.forget_routes(self._scope.get("_op_overload"))
             return True
 
     def _drop_autograd(self) -> None:
         if self._autograd_library is not None:
             _torch.release(self._autograd_library)
         self._autograd_library = None
+        _torch.forget_routes(self._scope.get("_op_overload"))
 
     def _first_gradient(self, *args: Any, **kwargs: Any) -> Any:
         """An autograd kernel slows every dispatch, so an opaque op gets one only once needed."""

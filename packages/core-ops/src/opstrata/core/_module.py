@@ -136,10 +136,10 @@ class CustomOp(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Bypasses `__new__`: a copy has its original's class, whatever has replaced that since.
-        return _blank, (type(self),), self.__getstate__()
+        return _blank, (type(self),), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if state["_binding"] is None:
             self._forward_method = self.dispatch_forward()
 

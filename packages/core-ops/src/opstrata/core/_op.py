@@ -192,7 +192,7 @@ def op(
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make the decorated function an op: its body is the reference, the schema and the fake."""
     if callable(name):
-        raise TypeError(f'@op needs a name, as in @op("acme::{name.__name__}")')
+        raise TypeError('@op needs a name, as in @op("acme::rms_norm")')
     name = _definition.qualified(name)
 
     def decorate(reference: Callable[P, R]) -> Op[P, R]:
@@ -214,7 +214,7 @@ def op(
             if parameters != _bare(found.signature):  # Earlier kernels no longer fit.
                 found._selector.registered = {}
             functools.update_wrapper(found, found.reference, updated=())
-            return found
+            return found  # type: ignore[return-value]
 
     return decorate
 

@@ -3,8 +3,9 @@
 A name that a release of torch lacks is None here, and its user takes a slower, safe route.
 """
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ __all__ = ["OpOverload", "OpOverloadPacket"]
 
 
 def _find(path: str) -> Any:
-    return reduce(lambda found, name: getattr(found, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 # One call checks type, dispatch keys, dtype, device, rank and requires_grad of several tensors.
@@ -112,6 +116,17 @@ def release(library: torch.library.Library) -> None:
 def redirect(stale: OpOverload, current: OpOverload) -> None:
     """Make handles to a redefined op call its successor, and not freed memory."""
     stale._op = stale.overloadpacket._op = current
+
+
+def forget_routes(overload: OpOverload | None) -> None:
+    """Tracing remembers which kernel each key led to, and would miss one registered later."""
+    getattr(overload, "_dispatch_cache", {}).clear()
+
+
+def forget_parameters(function: Callable[..., Any]) -> None:
+    """Dynamo remembers a function's parameters even after its code is replaced."""
+    functions = sys.modules.get("torch._dynamo.variables.functions")
+    getattr(functions, "_spec_cache", {}).pop(function, None)
 
 
 def constant_under_dynamo(function: Callable[[], None]) -> Callable[[], None]:

@@ -92,7 +92,7 @@ class _Builds:
         if isinstance(builds, Declined):
             return builds
         work = max(a.numel() for n, a in arguments.items() if n in self._tokens and a is not None)
-        return builds[work >= _SERIAL_BELOW]  # type: ignore[no-any-return]
+        return builds[work >= _SERIAL_BELOW]
 
 
 def register_inductor(op: Op[..., Any], *, tokens: Mapping[str, int]) -> None:
