@@ -45,7 +45,7 @@ def partitions(middle):
     with (
         config.patch(graph_partition=True, fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
-        mock.patch.object(BaseSchedulerNode, "is_gpu", lambda self: True),
+        mock.patch.object(BaseSchedulerNode, "is_gpu", return_value=True),
     ):
         utils.set_customized_partition_wrappers(lambda function, metadata: function)
         try:

@@ -251,7 +251,7 @@ def test_an_op_may_mutate_an_optional_tensor_and_also_return(ns):
 def test_an_in_place_op_needs_no_fake_and_may_mutate_a_list(ns):
     def bump(tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            tensor += 1
+            tensor.add_(1)
 
     direct_register_custom_op(f"{ns}::f", bump, ["tensors"])
     tensors, overload = [torch.zeros(1), torch.zeros(1)], in_torch(ns).default
