@@ -77,6 +77,13 @@ class InputGenerator:
         """Like `baselines`, for the kernels of other libraries that are installed."""
         return {}
 
+    def make_valid(self, arguments: Mapping[str, Any]) -> None:
+        """Overwrite, in place, the tensors of a replayed call that need particular values.
+
+        A workload holds no tensor contents, so its calls come with normal values in floating-point
+        tensors and zeros in the others. That does not suit lengths, slots or scales.
+        """
+
     def fixed_arguments(self) -> Collection[str]:
         """Arguments that must keep their generated values, such as a cos/sin cache or scales."""
         return ()
