@@ -1,0 +1,59 @@
+"""Gated activations: the first half of a row, activated, times the second half."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from opstrata.core import op
+from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
+from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._precision import widen
+from opstrata.kernels._registration import dense, triton_kernel
+
+
+@op("opstrata::silu_and_mul")
+def silu_and_mul(x: Tensor) -> Tensor:
+    """`silu(gate) * up` for x `[..., 2 * I]` holding gate then up; float32, rounded once."""
+    _check("silu_and_mul", x)
+    gate, up = _halves(x)
+    return (functional.silu(gate) * up).to(x.dtype)
+
+
+@op("opstrata::gelu_and_mul")
+def gelu_and_mul(x: Tensor, approximate: str = "none") -> Tensor:
+    """Like `silu_and_mul` with GELU: the exact one for "none", or its "tanh" form."""
+    _check("gelu_and_mul", x, approximate)
+    gate, up = _halves(x)
+    return (functional.gelu(gate, approximate=approximate) * up).to(x.dtype)
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    return widen(x[..., :half]), widen(x[..., half:])
+
+
+def _check(name: str, x: Tensor, approximate: str = "none") -> None:
+    expect(name, "x", x, FLOATS)
+    if x.shape[-1] % 2:
+        refuse_shape(name, "x", x, "[..., 2 * I], the gate and then the up projection")
+    if approximate not in ("none", "tanh"):
+        refuse_option(name, "approximate", approximate, "'none' or 'tanh'")
+
+
+@triton_kernel(silu_and_mul, dense("x"))
+def _silu_and_mul_triton(x: Tensor) -> Tensor:
+    from opstrata.kernels._activation.triton_kernel import launch
+
+    _check("silu_and_mul", x)
+    return launch(x, "silu")
+
+
+@triton_kernel(gelu_and_mul, dense("x"))
+def _gelu_and_mul_triton(x: Tensor, approximate: str) -> Tensor:
+    from opstrata.kernels._activation.triton_kernel import launch
+
+    _check("gelu_and_mul", x, approximate)
+    return launch(x, "gelu" if approximate == "none" else "gelu_tanh")
+
+
+register_inductor(silu_and_mul, tokens={"x": -1})
+register_inductor(gelu_and_mul, tokens={"x": -1})

@@ -1,0 +1,64 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""The gated activations. A wide row is split among programs, so that one token uses several."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opstrata.kernels._tiles import (
+    cdiv,
+    inner_sizes,
+    load_columns,
+    on_device_of,
+    row_offsets,
+    row_tile,
+)
+
+_WIDEST = 2048
+
+
+def launch(x: Tensor, activation: str) -> Tensor:
+    width = x.shape[-1] // 2
+    out = x.new_empty((*x.shape[:-1], width))
+    if not (elements := out.numel()):
+        return out
+    rows, tile = elements // width, row_tile(width, _WIDEST)
+    programs = cdiv(rows, tile["ROWS"]) * cdiv(width, tile["BLOCK"])
+    with on_device_of(x):
+        gated_kernel[(programs,)](
+            x, out, rows, inner_sizes(x), x.stride(), activation, width, **tile
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated_kernel(
+    x,
+    out,
+    rows,
+    sizes,
+    strides,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    # Neighbouring programs take neighbouring pieces of a row, so memory is read in order.
+    PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    program = tl.program_id(0).to(tl.int64)
+    row = (program // PIECES * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (program % PIECES * BLOCK + tl.arange(0, BLOCK))[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    x += row_offsets(row, sizes, strides)
+    gate = load_columns(x, column, strides[-1], mask)
+    up = load_columns(x, column + WIDTH, strides[-1], mask)
+
+    if ACTIVATION == "silu":
+        active = gate / (1.0 + tl.exp(-gate))
+    elif ACTIVATION == "gelu":
+        active = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
+    else:
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 sqrt(2 / pi).
+        twice_u = 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)
+        active = gate / (1.0 + tl.exp(-twice_u))
+    tl.store(out + row * WIDTH + column, active * up, mask=mask)
