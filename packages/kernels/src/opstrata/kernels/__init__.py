@@ -1,15 +1,28 @@
 """The operator catalogue. Importing it registers each op as `opstrata::<name>`."""
 
 from opstrata.kernels._activation import gelu_and_mul, silu_and_mul
+from opstrata.kernels._attention import paged_attention
 from opstrata.kernels._inductor import warmup
+from opstrata.kernels._kv_cache import write_kv_cache
+from opstrata.kernels._matmul import scaled_mm
 from opstrata.kernels._norm import fused_add_rms_norm, rms_norm
+from opstrata.kernels._penalties import apply_penalties, get_token_bin_counts_and_mask
+from opstrata.kernels._quantize import quantize_fp8
 from opstrata.kernels._rope import rope
+from opstrata.kernels._softmax import softmax
 
 __all__ = [
+    "apply_penalties",
     "fused_add_rms_norm",
     "gelu_and_mul",
+    "get_token_bin_counts_and_mask",
+    "paged_attention",
+    "quantize_fp8",
     "rms_norm",
     "rope",
+    "scaled_mm",
     "silu_and_mul",
+    "softmax",
     "warmup",
+    "write_kv_cache",
 ]

@@ -70,6 +70,11 @@ class Inputs(InputGenerator):
     def permutation(self, size: int) -> Tensor:
         return torch.randperm(size, generator=self.rng, device=self.device)
 
+    def scatter(self, indices: Tensor, size: int) -> None:
+        """Fill `indices` with values below `size` in random order, distinct as far as they go."""
+        count = indices.numel()
+        indices.copy_((self.permutation(max(count, size))[:count] % max(size, 1)).view_as(indices))
+
     def liger(self, module: str, name: str) -> Any:
         """`apply` of one of Liger's autograd functions, or None if it cannot run here."""
         if get_platform(self.device).is_cpu() or find_spec("liger_kernel") is None:

@@ -29,10 +29,13 @@ def dense(*roles: str, or_float32: Sequence[str] = ()) -> tuple[FormatSignature,
 
 
 def triton_kernel(
-    op: Op[..., Any], formats: Iterable[FormatSignature], platform: Requirement = ANY_GPU
+    op: Op[..., Any],
+    formats: Iterable[FormatSignature],
+    platform: Requirement = ANY_GPU,
+    when: Callable[..., object] | None = None,
 ) -> Callable[[F], F]:
     """Register the kernel "triton". The function imports its launcher, and so triton, when run."""
-    when = None if find_spec("triton") else _triton_is_missing
+    when = when if find_spec("triton") else _triton_is_missing
     return op.kernel("triton", platform=platform, formats=formats, when=when)
 
 

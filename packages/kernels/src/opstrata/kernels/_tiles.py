@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.platforms import Platform
+
 # 16 elements for each thread of four 32-wide warps, or 8 for AMD's 64-wide ones: 128 bits or more.
 _LEAST_TILE = 2048
 _ELEMENTS_PER_WARP = 512
@@ -40,6 +42,11 @@ def row_tile(width: int, widest: int) -> Mapping[str, int]:
     rows = max(_LEAST_TILE // block, 1)
     warps = min(rows * block // _ELEMENTS_PER_WARP, _MOST_WARPS)
     return {"ROWS": rows, "BLOCK": block, "num_warps": warps}
+
+
+def multiprocessors(platform: Platform) -> int:
+    """How many there are to fill; a data-centre GPU's order of magnitude where it is not known."""
+    return platform.multiprocessors or 128
 
 
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -79,3 +86,9 @@ def row_offsets(row, sizes, strides):
 def load_columns(starts, column, stride, mask, other=0.0):
     """Those columns of the rows that begin at `starts`, as float32."""
     return tl.load(starts + column.to(tl.int64) * stride, mask=mask, other=other).to(tl.float32)
+
+
+@triton.jit
+def safe_shift(peak):
+    """What an online softmax subtracts: the peak so far, or 0 while that is still -inf."""
+    return tl.where(peak == -float("inf"), 0.0, peak)

@@ -44,6 +44,11 @@ class RopeInputs(Inputs):
         moved = 2 * nbytes(query, key) + nbytes(arguments["positions"], cache[:tokens])
         return Cost(moved, 3 * tokens * heads * cache.shape[1])
 
+    def make_valid(self, arguments: Arguments) -> None:
+        cache = arguments["cos_sin_cache"]
+        self.scatter(arguments["positions"], len(cache))
+        cache.clamp_(-1, 1)
+
     def fixed_arguments(self) -> Collection[str]:
         return ("cos_sin_cache",)
 

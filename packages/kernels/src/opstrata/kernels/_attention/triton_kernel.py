@@ -1,0 +1,245 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""Decode attention in two launches: each split of a sequence, then the splits joined.
+
+The products are transposed, with tokens along the rows and a KV head's query heads along the
+columns. Hopper's `wgmma` needs 64 rows, which a few query heads could not fill.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opstrata.kernels._tiles import (
+    cdiv,
+    multiprocessors,
+    on_device_of,
+    power_of_two,
+    safe_shift,
+)
+from opstrata.platforms import get_platform
+
+# Tokens in a step, warps and pipeline stages, by the most bytes that a head has.
+_STEPS = {256: (64, 4, 3), 512: (32, 4, 2), 1024: (16, 8, 2)}
+_HEADS = 16  # query heads in a program; the least that every target's `tl.dot` takes
+_PROGRAMS_PER_MULTIPROCESSOR = 16  # Several waves, so that the last and partial one matters little.
+_MOST_SPLITS = 128
+_SPLITS_PER_STEP = 16
+
+
+def launch(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> Tensor:
+    out = torch.empty_like(query, memory_format=torch.contiguous_format)
+    if not out.numel():
+        return out
+    (batch, heads, size), (pages, page_size, kv_heads, _) = query.shape, key_cache.shape
+    group, capacity = heads // kv_heads, page_table.shape[1] * page_size
+    window = capacity if window is None else min(window, capacity)
+    platform = get_platform(query.device)
+    tile = _tile(group, size, query.element_size(), platform.kind)
+
+    # The lengths are on the device, so the grid allows for the longest that the table can hold.
+    programs = batch * kv_heads * cdiv(group, _HEADS)
+    wanted = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(platform), programs)
+    splits = max(min(wanted, window // _least_span(group), _MOST_SPLITS), 1)
+    sums = query.new_empty((batch, heads, splits, size), dtype=torch.float32)
+    statistics = query.new_empty((batch, heads, splits, 2), dtype=torch.float32)
+    with on_device_of(query):
+        attend_kernel[(programs, splits)](
+            query,
+            key_cache,
+            value_cache,
+            page_table,
+            seq_lens,
+            sums,
+            statistics,
+            query.stride(),
+            key_cache.stride(),
+            value_cache.stride(),
+            *page_table.stride(),
+            seq_lens.stride(0),
+            pages,
+            capacity,
+            window,
+            float(scale),
+            None if soft_cap is None else float(soft_cap),
+            page_size,
+            kv_heads,
+            **tile,
+        )
+        join_kernel[(batch * heads,)](
+            sums, statistics, out, splits, size, tile["BLOCK"], _MOST_SPLITS, _SPLITS_PER_STEP
+        )
+    return out
+
+
+def _least_span(group: int) -> int:
+    """The tokens in a split whose partial result is at most 1/32 of the cache that it reads."""
+    return 64 * min(max(power_of_two(group), 4), _HEADS)
+
+
+@functools.lru_cache(maxsize=256)
+def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, object]:
+    block = max(power_of_two(size), 16)
+    tokens, warps, stages = _STEPS[max(block * itemsize, min(_STEPS))]
+    return {
+        "GROUP": group,
+        "SIZE": size,
+        "LEAST_SPAN": _least_span(group),
+        "HEADS": _HEADS,
+        "TOKENS": tokens,
+        "BLOCK": block,
+        # NVIDIA's tensor cores reach float32's accuracy in three passes; AMD's have float32.
+        "PRECISION": "tf32x3" if kind == "cuda" and itemsize == 4 else "ieee",
+        "num_warps": warps,
+        "num_stages": stages if kind == "cuda" else 1,
+    }
+
+
+@triton.jit(
+    do_not_specialize=["table_row", "table_column", "lens_stride", "pages", "capacity", "window"],
+    do_not_specialize_on_alignment=["page_table", "seq_lens"],
+)
+def attend_kernel(
+    query,
+    key_cache,
+    value_cache,
+    page_table,
+    seq_lens,
+    sums,
+    statistics,
+    query_strides,
+    key_strides,
+    value_strides,
+    table_row,
+    table_column,
+    lens_stride,
+    pages,
+    capacity,
+    window,
+    scale,
+    soft_cap,
+    PAGE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    LEAST_SPAN: tl.constexpr,
+    HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    PARTS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    program, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    sequence, kv_head = program // (PARTS * KV_HEADS), program // PARTS % KV_HEADS
+    member = program % PARTS * HEADS + tl.arange(0, HEADS)
+    head, has_head = kv_head * GROUP + member, member < GROUP
+    feature = tl.arange(0, BLOCK).to(tl.int64)
+    has_feature = feature < SIZE
+
+    # Each sequence divides its own length, so ragged batches and long tables stay balanced.
+    length = tl.load(seq_lens + sequence * lens_stride)
+    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    reach = tl.minimum(length, window).to(tl.int32)
+    span = tl.maximum(tl.cdiv(reach, splits * TOKENS) * TOKENS, LEAST_SPAN)
+    first = length - reach + split * span
+    end = tl.minimum(first + span, length)
+
+    query += sequence * query_strides[0] + head[:, None] * query_strides[1]
+    query_mask = has_head[:, None] & has_feature[None, :]
+    queries = tl.load(query + feature[None, :] * query_strides[2], mask=query_mask, other=0.0)
+    key_cache += kv_head * key_strides[2] + feature[None, :] * key_strides[3]
+    value_cache += kv_head * value_strides[2] + feature[None, :] * value_strides[3]
+    page_table += sequence * table_row
+
+    peak = tl.full((HEADS,), -float("inf"), tl.float32)
+    # Summed over tokens after the loop, which saves a reduction across warps in each step.
+    totals = tl.zeros((TOKENS, HEADS), tl.float32)
+    weighted = tl.zeros((BLOCK, HEADS), tl.float32)
+    for start in range(first, end, TOKENS):
+        token = start + tl.arange(0, TOKENS)
+        entry, row = (token // PAGE_SIZE).to(tl.int64), (token % PAGE_SIZE).to(tl.int64)
+        page = tl.load(page_table + entry * table_column, mask=token < end, other=0).to(tl.int64)
+        seen = ((token < end) & (page >= 0) & (page < pages))[:, None]
+        mask = seen & has_feature[None, :]
+        key_rows = (page * key_strides[0] + row * key_strides[1])[:, None]
+        value_rows = (page * value_strides[0] + row * value_strides[1])[:, None]
+        keys = tl.load(key_cache + key_rows, mask=mask, other=0.0)
+        values = tl.load(value_cache + value_rows, mask=mask, other=0.0)
+
+        scores = tl.dot(keys, tl.trans(queries), input_precision=PRECISION) * scale
+        if soft_cap is not None:
+            scores = soft_cap * _tanh(scores / soft_cap)
+        scores = tl.where(seen, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=0))
+        shift = safe_shift(new_peak)
+        fade, weights = tl.exp(peak - shift)[None, :], tl.exp(scores - shift[None, :])
+        totals = totals * fade + weights
+        weighted = tl.dot(
+            tl.trans(values), weights.to(values.dtype), weighted * fade, input_precision=PRECISION
+        )
+        peak = new_peak
+
+    part = (sequence * (KV_HEADS * GROUP) + head) * splits + split
+    total = tl.sum(totals, axis=0)
+    tl.store(statistics + 2 * part, peak, mask=has_head)
+    tl.store(statistics + 2 * part + 1, total, mask=has_head)
+    has_sum = (has_head & (total != 0))[None, :] & has_feature[:, None]
+    tl.store(sums + part[None, :] * SIZE + feature[:, None], weighted, mask=has_sum)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(
+    sums,
+    statistics,
+    out,
+    splits,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    head = tl.program_id(0).to(tl.int64)
+    statistics += head * splits * 2
+    sums += head * splits * SIZE
+    every = tl.arange(0, MOST_SPLITS)
+    peaks = tl.load(statistics + 2 * every, mask=every < splits, other=-float("inf"))
+    shift = safe_shift(tl.max(peaks))
+
+    feature = tl.arange(0, BLOCK)[None, :]
+    totals, weighted = tl.zeros((STEP, 1), tl.float32), tl.zeros((STEP, BLOCK), tl.float32)
+    for start in range(0, splits, STEP):
+        split = start + tl.arange(0, STEP)[:, None]
+        peak = tl.load(statistics + 2 * split, mask=split < splits, other=-float("inf"))
+        total = tl.load(statistics + 2 * split + 1, mask=split < splits, other=0.0)
+        part = tl.load(
+            sums + split * SIZE + feature, mask=(total != 0) & (feature < SIZE), other=0.0
+        )
+        fade = tl.exp(peak - shift)
+        totals += total * fade
+        weighted += part * fade
+    whole = tl.sum(totals)
+    result = tl.sum(weighted, axis=0, keep_dims=True) / tl.where(whole == 0, 1.0, whole)
+    tl.store(out + head * SIZE + feature, result, mask=feature < SIZE)
+
+
+@triton.jit
+def _tanh(x):
+    """To float32's accuracy on every target. Near 0, where 1 - exp cancels, it is a Padé form."""
+    square, decay = x * x, tl.exp(-2.0 * tl.abs(x))
+    small = square < 0.5
+    above = tl.where(
+        small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, decay - 1.0, 1.0 - decay)
+    )
+    return above / tl.where(small, 945.0 + square * (420.0 + 15.0 * square), 1.0 + decay)

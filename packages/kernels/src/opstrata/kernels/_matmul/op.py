@@ -1,0 +1,134 @@
+"""The product of two fp8 matrices with their scales."""
+
+import torch
+from torch import Tensor
+
+from opstrata.core import Priority, op
+from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
+from opstrata.kernels._matmul.torch_kernel import torch_applies, torch_scaled_mm
+from opstrata.kernels._precision import matmul
+from opstrata.kernels._registration import FP8_GPU, triton_kernel
+from opstrata.platforms import Requirement
+from opstrata.signatures import FormatSignature, ScaleFormat, TensorFormat, format_signature
+
+BLOCK = 128
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
+
+@op("opstrata::scaled_mm")
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`(a * a_scale) @ (b * b_scale) + bias` for fp8 a `[M, K]` and b `[K, N]`, summed in float32.
+
+    The scales are float32. Either `a_scale` is one element or `[M, 1]` and `b_scale` is one element
+    or `[1, N]`, or they cover 1x128 and 128x128 blocks: `[M, ceil(K / 128)]` and
+    `[ceil(K / 128), ceil(N / 128)]`. `bias` is `[N]`. Kernels prefer b to be column-major.
+    """
+    blockwise = _check(a, b, a_scale, b_scale, bias, out_dtype)
+    left, right = a.to(a_scale.dtype), b.to(a_scale.dtype)
+    if blockwise:
+        depth, width = b.shape
+        left = left * a_scale.repeat_interleave(BLOCK, 1)[:, :depth]
+        b_scale = b_scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        product = matmul(left, right * b_scale[:depth, :width])
+    else:
+        product = matmul(left, right) * a_scale.reshape(-1, 1) * b_scale.reshape(1, -1)
+    return (product if bias is None else product + bias.to(product.dtype)).to(out_dtype)
+
+
+def _check(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> bool:
+    """Whether the scales cover blocks."""
+    name = "scaled_mm"
+    expect(name, "a", a, _FP8, ("M", "K"))
+    (rows, depth), device = a.shape, a.device
+    expect(name, "b", b, _FP8, (depth, "N"), device)
+    width = b.shape[1]
+    expect(name, "a_scale", a_scale, (torch.float32, torch.float64), a_scale.shape, device)
+    expect(name, "b_scale", b_scale, (a_scale.dtype,), b_scale.shape, device)
+    if bias is not None:
+        expect(name, "bias", bias, FLOATS, (width,), device)
+    if out_dtype not in FLOATS:
+        refuse_option(name, "out_dtype", out_dtype, "bfloat16, float16, float32 or float64")
+
+    steps, strips = -(-depth // BLOCK), -(-width // BLOCK)
+    a_whole = a_scale.shape == (rows, 1) or a_scale.numel() == 1
+    if a_whole and (b_scale.shape == (1, width) or b_scale.numel() == 1):
+        return False
+    a_blocks = a_scale.shape == (rows, steps)
+    if not (a_whole or a_blocks):
+        expected = f"[] (one element), [{rows}, 1] or, for 1x{BLOCK} blocks, [{rows}, {steps}]"
+        refuse_shape(name, "a_scale", a_scale, expected)
+    if not (a_blocks and b_scale.shape == (steps, strips)):
+        fitting = [f"[] (one element) or [1, {width}]"] if a_whole else []
+        fitting += [f"[{steps}, {strips}]"] if a_blocks else []
+        refuse_shape(name, "b_scale", b_scale, f"{' or '.join(fitting)}, to go with this a_scale")
+    return True
+
+
+def _scaled(
+    granularity: str, a: tuple[int, int] | None = None, b: tuple[int, int] | None = None
+) -> FormatSignature:
+    scales = {
+        "a": ScaleFormat(torch.float32, granularity, a),
+        "b": ScaleFormat(torch.float32, granularity, b),
+    }
+    return FormatSignature(
+        {role: TensorFormat(_FP8[0], "scaled-fp8", scale) for role, scale in scales.items()}
+    )
+
+
+_PER_TENSOR, _PER_CHANNEL = _scaled("tensor"), _scaled("channel")
+_PER_BLOCK = _scaled("block", (1, BLOCK), (BLOCK, BLOCK))
+# Admits one scale for a with one for each column of b, and the reverse. Dtypes alone decide it, so
+# selection is cached and does not compare the shapes above on every call.
+_ANY_SCALES = format_signature(
+    **dict.fromkeys(("a", "b"), TensorFormat(_FP8[0])),
+    **dict.fromkeys(("a_scale", "b_scale"), TensorFormat(torch.float32)),
+)
+
+
+@triton_kernel(scaled_mm, (_PER_CHANNEL, _PER_TENSOR, _PER_BLOCK, _ANY_SCALES), FP8_GPU)
+def _scaled_mm_triton(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    from opstrata.kernels._matmul.triton_kernel import launch
+
+    blockwise = _check(a, b, a_scale, b_scale, bias, out_dtype)
+    return launch(a, b, a_scale, b_scale, bias, out_dtype, blockwise)
+
+
+@scaled_mm.kernel(
+    "torch",
+    platform=Requirement("cuda", features={"fp8"}),
+    formats=(_PER_CHANNEL, _PER_TENSOR, _ANY_SCALES),
+    when=torch_applies,
+    priority=Priority.PERFORMANT,
+)
+def _scaled_mm_torch(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    _check(a, b, a_scale, b_scale, bias, out_dtype)
+    return torch_scaled_mm(a, b, a_scale, b_scale, bias, out_dtype)

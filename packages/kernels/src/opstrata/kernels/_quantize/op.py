@@ -1,0 +1,51 @@
+"""Dynamic quantisation of activations to fp8."""
+
+import torch
+from torch import Tensor
+
+from opstrata.core import op
+from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
+from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._precision import widen
+from opstrata.kernels._registration import FP8_GPU, dense, triton_kernel
+
+LARGEST = 448.0
+LEAST_SCALE = 1 / (LARGEST * 512)
+
+
+@op("opstrata::quantize_fp8")
+def quantize_fp8(x: Tensor, group_size: int | None = None) -> tuple[Tensor, Tensor]:
+    """x as float8_e4m3fn data and float32 scales, with x close to `data * scale`.
+
+    Each row, or each `group_size` elements of it, has the scale `max(amax / 448, 1 / (448 * 512))`;
+    a row's last group may be shorter. The scales are `[..., groups]`. A group that holds an
+    infinity or NaN gets that as its scale. No gradient passes through.
+    """
+    group, width = _checked_group(x, group_size), x.shape[-1]
+    values = widen(x.detach())
+    if width % group:
+        values = torch.nn.functional.pad(values, (0, -width % group))
+    values = values.unflatten(-1, (values.shape[-1] // group, group))
+    scale = (values.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=LEAST_SCALE)
+    data = (values / scale).clamp(-LARGEST, LARGEST).flatten(-2)[..., :width]
+    return data.to(torch.float8_e4m3fn), scale.squeeze(-1)
+
+
+def _checked_group(x: Tensor, group_size: int | None) -> int:
+    expect("quantize_fp8", "x", x, FLOATS)
+    width = x.shape[-1]
+    if width == 0:
+        refuse_shape("quantize_fp8", "x", x, "[..., width] with a width of at least 1")
+    if group_size is not None and group_size < 1:
+        refuse_option("quantize_fp8", "group_size", group_size, "positive, or None for whole rows")
+    return width if group_size is None or group_size > width else group_size
+
+
+@triton_kernel(quantize_fp8, dense("x"), FP8_GPU)
+def _quantize_fp8_triton(x: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+    from opstrata.kernels._quantize.triton_kernel import launch
+
+    return launch(x, _checked_group(x, group_size), LARGEST, LEAST_SCALE)
+
+
+register_inductor(quantize_fp8, tokens={"x": -1})

@@ -1,0 +1,128 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""Softmax. A row that fits in registers is read once, and a wider one twice.
+
+The width is a run-time value here, because a row of attention scores grows with every token.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opstrata.kernels._tiles import (
+    cdiv,
+    inner_sizes,
+    load_columns,
+    multiprocessors,
+    on_device_of,
+    own_indices,
+    row_offsets,
+    row_tile,
+    safe_shift,
+)
+from opstrata.platforms import get_platform
+
+_WIDEST = 32768
+_BLOCK, _WARPS = 8192, 16  # for wider rows
+_MOST_SPLITS = 32
+
+# What a launch of the wide kernel does. They are run-time values, so all three share one binary.
+_SCAN, _WRITE, _BOTH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+def launch(x: Tensor, temperature: float) -> Tensor:
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    if not (elements := x.numel()):
+        return out
+    width = x.shape[-1]
+    rows = elements // width
+    shared = (x, out, inner_sizes(x), x.stride(), width, math.log2(math.e) / temperature)
+    with on_device_of(x):
+        if width <= _WIDEST:
+            tile = row_tile(width, _WIDEST)
+            softmax_kernel[(cdiv(rows, tile["ROWS"]),)](*shared, rows, **tile)
+            return out
+        # With rows enough to fill the GPU, one program makes both passes and can find the second
+        # in L2. Fewer rows are split, and a second launch joins the statistics of the splits.
+        wanted = cdiv(multiprocessors(get_platform(x.device)), rows)
+        blocks = cdiv(width, _BLOCK)
+        blocks_each = cdiv(blocks, min(wanted, _MOST_SPLITS))
+        splits = cdiv(blocks, blocks_each)
+        statistics = x.new_empty((rows, splits, 2), dtype=torch.float32)
+        for phase in (_BOTH,) if splits == 1 else (_SCAN, _WRITE):
+            wide_softmax_kernel[(rows, splits)](
+                *shared,
+                statistics,
+                blocks_each,
+                phase.value,
+                _BLOCK,
+                _MOST_SPLITS,
+                num_warps=_WARPS,
+            )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def softmax_kernel(
+    x, out, sizes, strides, width, scale, rows, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, column = own_indices(ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (column < width)
+    x += row_offsets(row, sizes, strides)
+    scores = load_columns(x, column, strides[-1], mask, -float("inf"))
+    weights = tl.exp2((scores - tl.max(scores, axis=1, keep_dims=True)) * scale)
+    share = 1.0 / tl.sum(weights, axis=1, keep_dims=True)
+    tl.store(out + row * width + column, weights * share, mask=mask)
+
+
+@triton.jit(do_not_specialize=["blocks_each", "phase"])
+def wide_softmax_kernel(
+    x,
+    out,
+    sizes,
+    strides,
+    width,
+    scale,
+    statistics,
+    blocks_each,
+    phase,
+    BLOCK: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+):
+    row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    x += row_offsets(row, sizes, strides)
+    out += row * width
+    statistics += row * splits * 2
+    first = split * blocks_each
+    end = tl.minimum(first + blocks_each, tl.cdiv(width, BLOCK)).to(tl.int32)
+    lane = tl.arange(0, BLOCK).to(tl.int64)
+
+    peak, total = tl.full((), -float("inf"), tl.float32), tl.zeros((), tl.float32)
+    if phase == _WRITE:
+        other = tl.arange(0, MOST_SPLITS)
+        peaks = tl.load(statistics + 2 * other, mask=other < splits, other=-float("inf"))
+        totals = tl.load(statistics + 2 * other + 1, mask=other < splits, other=0.0)
+        peak = tl.max(peaks)
+        total = tl.sum(totals * tl.exp2((peaks - peak) * scale))
+    else:
+        for block in range(first, end):
+            column = lane + tl.cast(block, tl.int64) * BLOCK
+            scores = load_columns(x, column, strides[-1], column < width, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores))
+            shift = safe_shift(new_peak)
+            total *= tl.exp2((peak - shift) * scale)
+            total += tl.sum(tl.exp2((scores - shift) * scale))
+            peak = new_peak
+
+    if phase == _SCAN:
+        tl.store(statistics + 2 * split, peak)
+        tl.store(statistics + 2 * split + 1, total)
+    else:
+        share = 1.0 / total
+        # Backwards, because what was read last is the likeliest to be in L2 still.
+        for done in range(end - first):
+            column = lane + tl.cast(end - 1 - done, tl.int64) * BLOCK
+            scores = load_columns(x, column, strides[-1], column < width)
+            tl.store(out + column, tl.exp2((scores - peak) * scale) * share, mask=column < width)
