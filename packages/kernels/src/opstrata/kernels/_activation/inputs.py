@@ -33,7 +33,7 @@ class SiluAndMulInputs(GatedInputs):
 
     def peers(self, arguments: Arguments) -> dict[str, Callable[..., Any]]:
         if fused := self.liger("swiglu", "LigerFusedGateUpSiLUMulFunction"):
-            return {"liger": lambda x: fused(x)}
+            return {"liger": lambda x, **_: fused(x)}
         if apart := self.liger("swiglu", "LigerSiLUMulFunction"):
             return {"liger + copies": lambda x: apart(*x.chunk(2, dim=-1))}
         return {}
