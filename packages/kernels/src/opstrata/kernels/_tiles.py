@@ -21,6 +21,7 @@ from opstrata.platforms import Platform
 _LEAST_TILE = 2048
 _ELEMENTS_PER_WARP = 512
 _MOST_WARPS = 16  # 1024 threads on AMD
+_LOOP_BLOCK = 8192
 
 _ALREADY_CURRENT = contextlib.nullcontext()
 
@@ -37,8 +38,11 @@ def power_of_two(size: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def row_tile(width: int, widest: int) -> Mapping[str, int]:
-    """Launch settings for a [ROWS, BLOCK] tile, in which short rows share a program."""
-    block = min(power_of_two(width), widest)
+    """Launch settings for a [ROWS, BLOCK] tile, in which short rows share a program.
+
+    A row of more than `widest` elements takes several blocks.
+    """
+    block = power_of_two(width) if width <= widest else min(widest, _LOOP_BLOCK)
     rows = max(_LEAST_TILE // block, 1)
     warps = min(rows * block // _ELEMENTS_PER_WARP, _MOST_WARPS)
     return {"ROWS": rows, "BLOCK": block, "num_warps": warps}

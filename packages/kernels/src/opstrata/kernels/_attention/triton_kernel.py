@@ -22,8 +22,16 @@ from opstrata.kernels._tiles import (
 )
 from opstrata.platforms import get_platform
 
-# Tokens in a step, warps and pipeline stages, by the most bytes that a head has.
-_STEPS = {256: (64, 4, 3), 512: (32, 4, 2), 1024: (16, 8, 2)}
+# By element size and head size: tokens in a step, warps, pipeline stages and, on NVIDIA, how to
+# multiply float32. Three tf32 passes reach its accuracy, while there are registers for them.
+_STEPS = {
+    (2, 64): (64, 4, 3, "ieee"),
+    (2, 128): (64, 4, 3, "ieee"),
+    (2, 256): (32, 4, 3, "ieee"),
+    (4, 64): (32, 8, 1, "tf32x3"),
+    (4, 128): (32, 8, 1, "tf32x3"),
+    (4, 256): (16, 8, 1, "ieee"),
+}
 _HEADS = 16  # query heads in a program; the least that every target's `tl.dot` takes
 _PROGRAMS_PER_MULTIPROCESSOR = 16  # Several waves, so that the last and partial one matters little.
 _MOST_SPLITS = 128
@@ -92,7 +100,9 @@ def _least_span(group: int) -> int:
 @functools.lru_cache(maxsize=256)
 def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, object]:
     block = max(power_of_two(size), 16)
-    tokens, warps, stages = _STEPS[max(block * itemsize, min(_STEPS))]
+    tokens, warps, stages, precision = _STEPS[itemsize, max(block, 64)]
+    if kind != "cuda":  # AMD's matrix cores take float32, and its shared memory is small.
+        stages, precision = 1, "ieee"
     return {
         "GROUP": group,
         "SIZE": size,
@@ -100,10 +110,9 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, objec
         "HEADS": _HEADS,
         "TOKENS": tokens,
         "BLOCK": block,
-        # NVIDIA's tensor cores reach float32's accuracy in three passes; AMD's have float32.
-        "PRECISION": "tf32x3" if kind == "cuda" and itemsize == 4 else "ieee",
+        "PRECISION": precision,
         "num_warps": warps,
-        "num_stages": stages if kind == "cuda" else 1,
+        "num_stages": stages,
     }
 
 

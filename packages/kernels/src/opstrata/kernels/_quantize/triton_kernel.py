@@ -17,7 +17,6 @@ from opstrata.kernels._tiles import (
 )
 
 _WIDEST = 32768
-_LOOP_BLOCK = 8192
 
 
 def launch(x: Tensor, group: int, largest: float, least_scale: float) -> tuple[Tensor, Tensor]:
@@ -25,7 +24,7 @@ def launch(x: Tensor, group: int, largest: float, least_scale: float) -> tuple[T
     data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scale = x.new_empty((*leading, cdiv(width, group)), dtype=torch.float32)
     if groups := scale.numel():
-        tile = row_tile(group, _WIDEST if group <= _WIDEST else _LOOP_BLOCK)
+        tile = row_tile(group, _WIDEST)
         with on_device_of(x):
             quantize_kernel[(cdiv(groups, tile["ROWS"]),)](
                 x,

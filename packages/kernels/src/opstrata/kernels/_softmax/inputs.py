@@ -39,6 +39,10 @@ class SoftmaxInputs(Inputs):
 register_inputs(
     "softmax",
     SoftmaxInputs,
-    standard=[{"tokens": 5, "vocab": 400}, {"tokens": 2, "vocab": 49152}],
+    standard=[
+        {"tokens": 5, "vocab": 400},
+        {"tokens": 1, "vocab": 33008},
+        {"tokens": 2, "vocab": 50257},
+    ],
     benchmark=real_shapes("vocab", tokens=(*DECODE, 4096)),
 )

@@ -24,7 +24,9 @@ from opstrata.kernels._tiles import (
 )
 from opstrata.platforms import get_platform
 
-_WIDEST = 32768
+# Blocks are powers of two, and 65536 float32 values are a multiprocessor's every register. One
+# block and a tail of half its size still fit, if the loads are vectors.
+_WIDEST, _TAIL = 32768, 16384
 _BLOCK, _WARPS = 8192, 16  # for wider rows
 _MOST_SPLITS = 32
 
@@ -40,9 +42,10 @@ def launch(x: Tensor, temperature: float) -> Tensor:
     rows = elements // width
     shared = (x, out, inner_sizes(x), x.stride(), width, math.log2(math.e) / temperature)
     with on_device_of(x):
-        if width <= _WIDEST:
-            tile = row_tile(width, _WIDEST)
-            softmax_kernel[(cdiv(rows, tile["ROWS"]),)](*shared, rows, **tile)
+        tail = _TAIL if width > _WIDEST and width % 16 == 0 else 0
+        if width <= _WIDEST + tail:
+            tile = row_tile(min(width, _WIDEST), _WIDEST)
+            softmax_kernel[(cdiv(rows, tile["ROWS"]),)](*shared, rows, tail, **tile)
             return out
         # With rows enough to fill the GPU, one program makes both passes and can find the second
         # in L2. Fewer rows are split, and a second launch joins the statistics of the splits.
@@ -66,15 +69,36 @@ def launch(x: Tensor, temperature: float) -> Tensor:
 
 @triton.jit(do_not_specialize=["rows"])
 def softmax_kernel(
-    x, out, sizes, strides, width, scale, rows, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    x,
+    out,
+    sizes,
+    strides,
+    width,
+    scale,
+    rows,
+    TAIL: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row, column = own_indices(ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    mask = (row < rows) & (column < width)
     x += row_offsets(row, sizes, strides)
+    out += row * width
+    mask = row < rows
+    if not TAIL:
+        mask = mask & (column < width)
     scores = load_columns(x, column, strides[-1], mask, -float("inf"))
-    weights = tl.exp2((scores - tl.max(scores, axis=1, keep_dims=True)) * scale)
-    share = 1.0 / tl.sum(weights, axis=1, keep_dims=True)
-    tl.store(out + row * width + column, weights * share, mask=mask)
+    peak = tl.max(scores, axis=1, keep_dims=True)
+    if TAIL:
+        beyond = BLOCK + tl.arange(0, TAIL)[None, :]
+        tail = load_columns(x, beyond, strides[-1], mask & (beyond < width), -float("inf"))
+        peak = tl.maximum(peak, tl.max(tail, axis=1, keep_dims=True))
+        tail = tl.exp2((tail - peak) * scale)
+    weights = tl.exp2((scores - peak) * scale)
+    total = tl.sum(weights, axis=1, keep_dims=True)
+    if TAIL:
+        total += tl.sum(tail, axis=1, keep_dims=True)
+        tl.store(out + beyond, tail * (1.0 / total), mask=mask & (beyond < width))
+    tl.store(out + column, weights * (1.0 / total), mask=mask)
 
 
 @triton.jit(do_not_specialize=["blocks_each", "phase"])

@@ -1,0 +1,207 @@
+"""The Triton kernels where `verify` does not go: wild indices, and each path of each launcher.
+
+They run on the GPU if there is one, and always in the interpreter, which checks every address.
+"""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opstrata import kernels
+from opstrata.bench._triton import cross_compile, interpret
+from opstrata.bench._verify import check_call
+from opstrata.core import Op
+from opstrata.platforms import Platform, get_platform
+from opstrata.signatures import get_input_generator, get_standard_shapes
+
+OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
+ROW_WISE = [name for name, op in OPS.items() if "x" in op.signature.parameters]
+# The last two would be in range if they were cut to 32 bits, or multiplied by a stride in 64.
+WILD = [-1, -7, 10**6, 2**31, -(2**63), 2**32 + 1, 2**62 + 1]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def generator(name, dtype=torch.float32):
+    return get_input_generator("opstrata", name, dtype, {}, device="cpu")
+
+
+def example(name, dtype=torch.float32, **shape):
+    shape = {**get_standard_shapes("opstrata", name)[0], **shape}
+    return OPS[name].bind(**generator(name, dtype).generate(**shape))
+
+
+def assert_matches_reference(name, arguments, device, platform="h100", **tolerance):
+    op = OPS[name]
+    theirs = tree_map_only(torch.Tensor, torch.clone, arguments)
+    expected = [op.reference(**theirs), *(theirs[key] for key in op.mutates_args)]
+    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), arguments)
+    checked = interpret(arguments, writable=op.mutates_args, platform=platform)
+    with checked if device == "cpu" else contextlib.nullcontext():
+        if reason := op.kernels["triton"].platform.rejects(get_platform(device)):
+            pytest.skip(reason)
+        with op.use("triton"):
+            found = [op(**arguments), *(arguments[key] for key in op.mutates_args)]
+    found, expected = (
+        [tensor.cpu().float() for tensor in tree_leaves(each) if tensor is not None]
+        for each in (found, expected)
+    )
+    tolerance = {"rtol": 1e-5, "atol": 1e-5, **tolerance}
+    torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "size"),
+    [
+        ("rope", "positions", 40),
+        ("write_kv_cache", "slots", 3 * 16),
+        ("paged_attention", "page_table", 9 * 5 + 1),
+        ("paged_attention", "seq_lens", 5 * 16 + 1),
+        ("get_token_bin_counts_and_mask", "tokens", 101),
+        ("apply_penalties", "prompt_tokens", 101),
+        ("apply_penalties", "output_tokens", 101),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_an_index_out_of_range_stays_in_bounds_and_gives_the_references_result(
+    name, key, size, dtype, device
+):
+    arguments, limits = example(name, tokens=9), torch.iinfo(dtype)
+    indices = arguments[key] = arguments[key].to(dtype)
+    wild = torch.tensor([size, *WILD]).clamp(limits.min, limits.max)
+    indices.view(9, -1)[:8, 0] = wild
+    if key == "seq_lens":  # These sequences now reach slots that were unused.
+        arguments["key_cache"].nan_to_num_(1.0)
+        arguments["value_cache"].nan_to_num_(2.0)
+    assert_matches_reference(name, arguments, device)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_launcher_only_allocates_so_it_neither_copies_nor_waits_for_the_gpu(name):
+    def strided(tensor):
+        wider = torch.empty(*tensor.shape, 2, dtype=tensor.dtype, device="meta")
+        return wider[..., 1]
+
+    arguments = tree_map_only(torch.Tensor, strided, example(name, torch.float16))
+    with cross_compile("sm_90") as launches, Operators() as seen:
+        OPS[name].kernels["triton"].function(**arguments)
+    assert launches
+    assert seen.names <= {"empty_like", "new_empty"}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+@pytest.mark.parametrize("order", [(), (2, 0, 3, 1)], ids=["one row", "four leading dimensions"])
+def test_rows_are_found_at_any_rank_and_strides(name, order, device):
+    sizes = (2, 3, 1, 4)[: len(order)]
+    arguments = example(name, tokens=math.prod(sizes))
+    for key in arguments.keys() & {"x", "residual"}:
+        arguments[key] = arguments[key].view(*sizes, -1).permute(*order, -1)
+    if "residual" in arguments:
+        arguments["residual"] = arguments["residual"].contiguous()
+    assert_matches_reference(name, arguments, device)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("rms_norm", {"tokens": 2, "hidden": 16385}),
+        ("fused_add_rms_norm", {"tokens": 2, "hidden": 40000}),
+        ("quantize_fp8", {"tokens": 2, "hidden": 70001}),
+        ("quantize_fp8", {"tokens": 1, "hidden": 70001, "group_size": 40000}),
+        ("rope", {"query_heads": 130, "head_size": 128}),
+        ("rope", {"tokens": 1, "query_heads": 1, "kv_heads": 1, "head_size": 8300, "rotary": 8200}),
+        ("write_kv_cache", {"head_size": 2100, "page_size": 2}),
+        ("paged_attention", {"query_heads": 34, "kv_heads": 2, "head_size": 200}),
+        ("paged_attention", {"tokens": 1, "query_heads": 1, "kv_heads": 1, "context": 4500}),
+        ("paged_attention", {"context": 0}),
+        ("scaled_mm", {"tokens": 1160, "hidden": 16, "intermediate": 130}),
+        ("scaled_mm", {"hidden": 0}),
+        ("apply_penalties", {"prompt": 0, "output": 0}),
+        ("get_token_bin_counts_and_mask", {"length": 0}),
+    ],
+    ids=str,
+)
+def test_sizes_past_one_tile_and_empty_ones(name, shape, device):
+    tolerance = {"rtol": 2e-3, "atol": 2e-3} if name == "scaled_mm" else {}
+    assert_matches_reference(name, example(name, **shape), device, **tolerance)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 8, 132], ids=["whole", "two splits", "seven"])
+def test_wide_softmax_survives_stretches_of_minus_infinity(multiprocessors, device):
+    arguments = {**example("softmax", tokens=4, vocab=50257), "temperature": 0.5}
+    x = arguments["x"]
+    x[0, :40000] = x[1, 100:] = x[2] = -math.inf
+    x[3] -= 1000
+    platform = Platform("cuda", multiprocessors=multiprocessors)
+    assert_matches_reference("softmax", arguments, device, platform, rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_quantize_shows_infinity_and_nan_as_the_reference_does(dtype, device):
+    arguments = example("quantize_fp8", dtype, group_size=64)
+    arguments["x"][:3, 70] = torch.tensor([math.nan, -math.inf, torch.finfo(dtype).max])
+    arguments["x"][3] = 0
+    assert_matches_reference("quantize_fp8", arguments, device, rtol=0, atol=0)
+
+
+def test_attention_declines_a_head_too_large_for_its_tile():
+    with interpret():
+        explanation = kernels.paged_attention.explain(**example("paged_attention", head_size=512))
+    assert explanation.selected == "reference"
+    assert "at most 256" in explanation.reasons["triton"]
+
+
+@pytest.mark.parametrize(
+    ("change", "selected"),
+    [
+        ({}, "torch"),
+        ({"b": lambda b: b.contiguous()}, "triton"),
+        ({"a": lambda a: a[:, :100], "b": lambda b: b[:100]}, "triton"),
+        ({"b_scale": lambda scale: scale[:, :1]}, "triton"),
+        ({"bias": lambda bias: bias.float()}, "triton"),
+        ({"a": lambda a: a.to(torch.float8_e5m2)}, "reference"),
+    ],
+    ids=["dense", "row-major b", "K=100", "mixed scales", "float32 bias", "e5m2"],
+)
+def test_scaled_mm_selects_torchs_own_product_where_it_applies(change, selected):
+    arguments = example("scaled_mm", torch.bfloat16)
+    arguments.update({key: changed(arguments[key]) for key, changed in change.items()})
+    with interpret():
+        assert kernels.scaled_mm.explain(**arguments).selected == selected
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "fused_add_rms_norm", "silu_and_mul", "gelu_and_mul", "rope", "softmax"]
+)
+def test_ligers_kernels_are_offered_for_the_same_job(name):
+    pytest.importorskip("liger_kernel")
+    arguments = example(name)
+    if "approximate" in arguments:
+        arguments["approximate"] = "tanh"
+    assert not generator(name).peers(arguments)
+    with interpret():
+        (peer,) = generator(name).peers(arguments).values()
+
+    def interpreted(**given):
+        with interpret():
+            return peer(**given)
+
+    assert check_call(OPS[name], interpreted, arguments) is None
