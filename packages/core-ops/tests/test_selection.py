@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from opstrata.core import Declined, Priority, get_op, observe_calls, op, registered_ops
+from opstrata.core import Declined, Op, Priority, get_op, observe_calls, op, registered_ops
 from opstrata.platforms import Requirement, use_platform
 
 
@@ -177,10 +177,16 @@ def test_an_op_s_own_fake_lifts_the_contiguous_rule(ns):
 
 
 def test_ops_are_found_by_name_and_copies_are_the_op_itself(f):
-    assert get_op(f.name) is f is copy.deepcopy(f) is pickle.loads(pickle.dumps(f))
+    assert get_op(f.name) is f is copy.deepcopy(f)
+    assert [isinstance(each, Op) for each in (f, f.reference, f.name)] == [True, False, False]
     assert f in registered_ops()
     with pytest.raises(KeyError, match="Did you mean"):
         get_op(f.name + "x")
+
+
+def test_an_op_pickles_by_name(ns, write_module):
+    f = write_module(ns, f"@op('{ns}::f')\ndef f(x: Tensor) -> Tensor: return x + 1").f
+    assert pickle.loads(pickle.dumps(f)) is f
 
 
 def test_an_observer_sees_each_call_once_and_none_afterwards(f):

@@ -121,6 +121,8 @@ def seen_by_export(f, x, y):
 
 
 def seen_by_jit(f, x, y):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     traced = torch.jit.trace(lambda x, y: (f(x, y), x + 1)[1], (x, y), check_trace=False)
     returning = torch.jit.trace(lambda x, y: f(x, y), (x, y), check_trace=False)
     return [node.kind() for each in (traced, returning) for node in each.graph.nodes()]

@@ -70,6 +70,7 @@ def kernel_source(schema: Schema, *, selects: bool, contiguous: bool) -> list[st
         lines += [
             f"_op_key = ({key})",
             f"_op_steps = _op_plans.get(_op_key) or _op_plan(_op_key, {_named(schema)})",
+            "_op_run = None",
         ]
     elif schema.tensors and (schema.mutated or schema.results):
         lines += [
@@ -86,7 +87,7 @@ def call_source(
     passed = _passed(schema)
     packet, _, overload = op_name.partition(".")
     inline = [
-        "if _op_self._inlined and _op_is_compiling():",
+        "if _op_inlining.on and _op_is_compiling():",
         f"    return _op_inline({passed})",
     ] * selects
     define_now = ["_op_define()"] * deferred
@@ -104,23 +105,31 @@ def call_source(
             for i, p in enumerate(schema.tensors)
         )
         lists = (p for p in schema.parameters if p.type.element is not None)
+        hit = [
+            f"if _op_check({guarded}) and (_op_no_grads or not _op_grad()):",
+            *_indent([*_convert(lists), *_run(schema, selects, contiguous)]),
+        ]
+        row = "_op_check, _op_no_grads, _op_run, _op_steps"
         lines += [
             f"if {' and '.join(conditions)}:",
-            "    for _op_check, _op_no_grads, _op_steps in _op_table:",
-            f"        if _op_check({guarded}) and (_op_no_grads or not _op_grad()):",
-            *_indent([*_convert(lists), *_run(schema, selects, contiguous)], 3),
+            # The first row stands apart because starting a loop costs a twentieth of the call.
+            f"    {row} = _op_table.first",
+            *_indent(hit),
+            f"    for {row} in _op_table.rest:",
+            *_indent(hit, 2),
             f"    _op_admit(({guarded},), {_named(schema)})",
         ]
     lines += [*inline, *define_now, f"return _op_overload({passed})"]
-    return [f"def call({'_op_self, ' * selects}{_declared(schema)}):", *_indent(lines)]
+    return [f"def call({_declared(schema)}):", *_indent(lines)]
 
 
 def _run(schema: Schema, selects: bool, contiguous: bool) -> list[str]:
     passed = _passed(schema)
     lines = [
-        "for _op_accepts, _op_run in _op_steps:",
-        f"    if _op_accepts is None or _op_accepts({passed}):",
-        "        break",
+        "if _op_run is None:",
+        "    for _op_accepts, _op_run in _op_steps:",
+        f"        if _op_accepts is None or _op_accepts({passed}):",
+        "            break",
     ] * selects
     mutated = [p for p in schema.tensors if p.mutated]
     if mutated:
@@ -152,11 +161,12 @@ def _needs_settling(schema: Schema, contiguous: bool) -> str:
             f"{out} is {other}" for other in (*(p.name for p in schema.tensors), *outputs[:i])
         ]
         # A view of an input harms only compiled code, which reuses a result's memory.
-        tests += [
-            f"{'_op_traced and ' * (not p.mutated)}{p.name} is not None"
-            f" and _op_shares({out}, {p.name})"
-            for p in schema.tensors
+        shared = [
+            (p, f"{p.name} is not None and _op_shares({out}, {p.name})") for p in schema.tensors
         ]
+        tests += [test for p, test in shared if p.mutated]
+        if read := [test for p, test in shared if not p.mutated]:
+            tests += [f"_op_traced and ({' or '.join(read)})"]
         tests += [f"not {out}.is_contiguous()"] * contiguous
     return " or ".join(tests)
 

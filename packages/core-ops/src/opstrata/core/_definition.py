@@ -48,6 +48,12 @@ class Spec:
         return str(self.schema), self.dispatch_key, self.tags, self.selects
 
 
+class Switch:
+    """A flag that Dynamo guards on."""
+
+    on = False
+
+
 def qualified(name: str, namespace: str | None = None) -> str:
     """`namespace::name`, checked. The name may end in `.overload`."""
     identifier = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -110,6 +116,7 @@ class Definition:
         self.spec = spec
         self.planner: Callable[[Mapping[str, Any]], Steps] = lambda arguments: ()
         self.backward: tuple[Function, Function | None] | None = None
+        self.inlining = Switch()
         self._deferred = deferred
         self._library: Library | None = None
         self._autograd_library: Library | None = None
@@ -123,6 +130,7 @@ class Definition:
             **_codegen.CONSTANTS,
             "_op_getattr": getattr,
             "_op_traced": False,
+            "_op_inlining": self.inlining,
             "_op_namespace": getattr(torch.ops, self.namespace),
             "_op_define": _torch.constant_under_dynamo(define),
             "_op_admit": self._admit,
@@ -179,7 +187,7 @@ class Definition:
         """New tables and not cleared ones, so that a plan in the making lands in the old."""
         self._shortcut = Shortcut(self.name, self.spec.dispatch_key)
         body = self.watched(self.spec.function)
-        self._scope.update(_op_table=self._shortcut.rows, _op_plans={}, _op_body=body)
+        self._scope.update(_op_table=self._shortcut, _op_plans={}, _op_body=body)
 
     def watched(self, function: Function) -> Function:
         """`function` behind the watchers; with none it is itself, so they cost nothing when off."""

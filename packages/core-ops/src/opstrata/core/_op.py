@@ -1,13 +1,12 @@
 """One op, many kernels."""
 
 import functools
-import importlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from types import MappingProxyType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -16,7 +15,7 @@ from opstrata.core import _definition, _settings, _torch
 from opstrata.core._custom_ops import as_tags, warn_if_pointless
 from opstrata.core._definition import Definition, Function, Spec
 from opstrata.core._kernel import REFERENCE, Format, Kernel, Priority
-from opstrata.core._origin import innermost, place, replaces
+from opstrata.core._origin import place, replaces
 from opstrata.core._plugins import load_plugins
 from opstrata.core._profile import read_profile
 from opstrata.core._results import map_tensors
@@ -32,48 +31,39 @@ F = TypeVar("F", bound=Function)
 _ops: dict[str, "Op[..., Any]"] = {}
 
 
-class Op(Generic[P, R]):
-    """A torch op with a reference and any number of kernels. Make one with `@op`."""
+class _OpType(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        name = getattr(value, "name", None) if isinstance(value, FunctionType) else None
+        return isinstance(name, str) and _ops.get(name) is value
+
+
+class Op(Generic[P, R], metaclass=_OpType):
+    """A torch op with a reference and any number of kernels. Make one with `@op`.
+
+    Like what `functools.singledispatch` returns, an op is a plain function that carries these
+    attributes and methods: calling any other kind of object would cost a fifth more.
+    """
+
+    name: str
+    reference: Callable[P, R]  # The decorated function, as it was written.
+    signature: inspect.Signature  # The reference's, with its annotations resolved.
+    mutates_args: tuple[str, ...]
+    overload: _torch.OpOverload  # This op in `torch.ops`.
+    kernels: Mapping[str, Kernel]  # By name, from the highest priority to the reference.
 
     def __init__(self, definition: Definition) -> None:
+        self.name = definition.name
         self._definition = definition
         self._selector = Selector(definition)
-        self._inlined = not {"all", definition.name}.isdisjoint(
-            _settings.names_in("OPSTRATA_INLINE")
-        )
+        self.kernels = _Kernels(self._selector)
+        inlined = _settings.names_in("OPSTRATA_INLINE")
+        names = ("all", self.name, self.name.removeprefix("opstrata::"))
+        definition.inlining.on = any(name in inlined for name in names)
         definition.planner = self._selector.plan
 
-    if TYPE_CHECKING:  # Each op is the one instance of a subclass, which has its own `__call__`.
+    if TYPE_CHECKING:
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
-
-    @property
-    def name(self) -> str:
-        return self._definition.name
-
-    @property
-    def reference(self) -> Callable[P, R]:
-        """The decorated function, as it was written."""
-        return self._definition.spec.function
-
-    @property
-    def signature(self) -> inspect.Signature:
-        """The reference's signature, with its annotations resolved."""
-        return self._definition.spec.schema.signature
-
-    @property
-    def mutates_args(self) -> tuple[str, ...]:
-        return self._definition.spec.schema.mutated
-
-    @property
-    def overload(self) -> _torch.OpOverload:
-        """This op in `torch.ops`."""
-        return self._definition.overload
-
-    @property
-    def kernels(self) -> Mapping[str, Kernel]:
-        """Every kernel by name, from the highest priority to the reference."""
-        return MappingProxyType(self._selector.kernels)
 
     def kernel(
         self,
@@ -157,11 +147,16 @@ class Op(Generic[P, R]):
         """Force a kernel on this thread. A call that it cannot serve raises and says why."""
         return self._selector.use(self._selector.find(kernel, "use()").name)
 
-    def __repr__(self) -> str:
-        return f"<op {self.name}{self._definition.spec.schema}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _imported, (innermost(self.reference).__module__, self.name)
+    def _publish(self) -> Any:
+        """The op's function, brought up to date with its definition."""
+        definition, spec = self._definition, self._definition.spec
+        if hasattr(self, "signature") and _bare(self.signature) != _bare(spec.schema.signature):
+            self._selector.registered = {}  # Earlier kernels no longer fit.
+        self.reference, self.signature = spec.function, spec.schema.signature
+        self.mutates_args, self.overload = spec.schema.mutated, definition.overload
+        methods = {name: getattr(self, name) for name in dir(Op) if not name.startswith("_")}
+        vars(definition.call).update(vars(self), **methods, _publish=self._publish)
+        return functools.update_wrapper(definition.call, self.reference, updated=())
 
     def _require_same_parameters(self, what: str, function: Function) -> None:
         if not callable(function):
@@ -187,6 +182,25 @@ class Op(Generic[P, R]):
             return
 
 
+class _Kernels(Mapping[str, Kernel]):
+    """A live view, since kernels and plugins arrive after their op."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+
+    def __getitem__(self, name: str) -> Kernel:
+        return self._selector.kernels[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._selector.kernels)
+
+    def __len__(self) -> int:
+        return len(self._selector.kernels)
+
+    def __repr__(self) -> str:
+        return repr(self._selector.kernels)
+
+
 def op(
     name: str, *, mutates_args: Iterable[str] = (), tags: Sequence[torch.Tag] = ()
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
@@ -206,15 +220,10 @@ def op(
 
         spec = Spec(reference, schema, fake, contiguous=True, selects=True, tags=as_tags(tags))
         with _definition.lock:
-            parameters = _bare(_ops[name].signature) if name in _ops else None
             definition = _definition.register(name, spec)
-            if name not in _ops:
-                _ops[name] = type("Op", (Op,), {"__call__": definition.call})(definition)
-            found = _ops[name]
-            if parameters != _bare(found.signature):  # Earlier kernels no longer fit.
-                found._selector.registered = {}
-            functools.update_wrapper(found, found.reference, updated=())
-            return found  # type: ignore[return-value]
+            published: Op[P, R] = (_ops.get(name) or Op(definition))._publish()
+            _ops[name] = published
+            return published
 
     return decorate
 
@@ -242,14 +251,14 @@ def inline_references(*ops: Op[..., Any] | str) -> Iterator[None]:
     does the same for a whole program.
     """
     chosen = [o if isinstance(o, Op) else get_op(o) for o in ops] or registered_ops()
-    before = [(each, each._inlined) for each in chosen]
-    for each in chosen:
-        each._inlined = True
+    before = [(each._definition.inlining, each._definition.inlining.on) for each in chosen]
+    for switch, _ in before:
+        switch.on = True
     try:
         yield
     finally:
-        for each, inlined in before:
-            each._inlined = inlined
+        for switch, on in before:
+            switch.on = on
 
 
 def load_profile(path: str | os.PathLike[str] | None) -> None:
@@ -269,9 +278,3 @@ def load_profile(path: str | os.PathLike[str] | None) -> None:
 
 def _bare(signature: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
-
-
-def _imported(module: str, name: str) -> Op[..., Any]:
-    if name not in _ops:
-        importlib.import_module(module)
-    return get_op(name)

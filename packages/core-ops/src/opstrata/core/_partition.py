@@ -9,7 +9,6 @@ import torch
 
 from opstrata.core import _torch
 from opstrata.core._definition import DEFAULT_NAMESPACE, definitions
-from opstrata.core._op import Op
 from opstrata.core._spelling import did_you_mean
 from opstrata.core._torch import OpOverload, OpOverloadPacket
 
@@ -58,8 +57,6 @@ def _overloads(op: Any, strict: bool) -> list[OpOverload]:
         return [getattr(op, overload) for overload in op.overloads()]
     if isinstance(op, OpOverload):
         return [op]
-    if isinstance(op, Op):
-        return [op.overload]
     for definition in list(definitions.values()):
         if definition.call is op:
             return [definition.overload]

@@ -13,6 +13,11 @@ TABLE_SIZE = 8
 # Building a guard costs several dispatches; a full table must not do so on every miss.
 _MISSES_PER_EVICTION = 64
 
+# The guard, whether no tensor requires a gradient, the kernel if one serves every such call, and
+# the steps that find it otherwise.
+Row = tuple[Callable[..., bool], bool, Any, Any]
+_EMPTY: Row = (lambda *tensors: False, False, None, ())
+
 
 class _Absent(Tensor):
     """Stands in for None under a guard. Its type matches no real argument."""
@@ -33,8 +38,8 @@ class Shortcut:
         self._name = name
         self._dispatch_key = dispatch_key
         self._misses = 0
-        # The guard, whether no tensor requires a gradient, and the steps that serve the call.
-        self.rows: list[tuple[Callable[..., bool], bool, Any]] = []
+        self.first = _EMPTY
+        self.rest: tuple[Row, ...] = ()
 
     def admit(self, guarded: Sequence[Any], plan: Callable[[], Any]) -> None:
         """Add a row for a call that missed, if the dispatcher would only run the kernel for it."""
@@ -44,7 +49,7 @@ class Shortcut:
         no_grads = not any(tensor.requires_grad for tensor in tensors)
         if len(set(map(id, tensors))) < len(tensors) or (torch.is_grad_enabled() and not no_grads):
             return
-        if len(self.rows) >= TABLE_SIZE:
+        if len(self.rest) >= TABLE_SIZE - 1:
             self._misses += 1
             if self._misses % _MISSES_PER_EVICTION:
                 return
@@ -56,5 +61,8 @@ class Shortcut:
                 return
             if self._dispatch_key is None and _torch.has_kernel(self._name, backend):
                 return
-        row = (_torch.guard_on(guarded), no_grads, plan())
-        self.rows[:] = [row, *self.rows[: TABLE_SIZE - 1]]
+        steps = plan()
+        only = steps[0][1] if len(steps) == 1 and steps[0][0] is None else None
+        if self.first is not _EMPTY:
+            self.rest = (self.first, *self.rest[: TABLE_SIZE - 2])
+        self.first = (_torch.guard_on(guarded), no_grads, only, steps)
