@@ -1,10 +1,26 @@
 """Run and build Triton kernels with no GPU.
 
 Triton has no public way to do either, so this folder, and no other, uses its private names.
+`interpret` and `cross_compile` exist only where Triton is `AVAILABLE`.
 """
 
-from opstrata.bench._triton._compiler import TARGETS, Launch, cross_compile
-from opstrata.bench._triton._interpreter import Run, interpret
-from opstrata.bench._triton._memory import KernelFault, OverBudget
+from importlib.util import find_spec
 
-__all__ = ["TARGETS", "KernelFault", "Launch", "OverBudget", "Run", "cross_compile", "interpret"]
+from opstrata.bench._triton._records import TARGETS, UNDEFINED, KernelFault, Launch, OverBudget
+
+AVAILABLE = find_spec("triton") is not None
+
+if AVAILABLE:
+    from opstrata.bench._triton._compiler import cross_compile
+    from opstrata.bench._triton._interpreter import interpret
+
+__all__ = [
+    "AVAILABLE",
+    "TARGETS",
+    "UNDEFINED",
+    "KernelFault",
+    "Launch",
+    "OverBudget",
+    "cross_compile",
+    "interpret",
+]

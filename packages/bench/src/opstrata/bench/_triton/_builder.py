@@ -12,14 +12,12 @@ from triton._C.libtriton import ir  # The enums that instructions take.
 from triton.runtime import interpreter as stock
 
 from opstrata.bench._triton._floats import EMULATED, Array, decode, encode
-from opstrata.bench._triton._memory import KernelFault, Memory
+from opstrata.bench._triton._memory import Memory
+from opstrata.bench._triton._records import TF32, UNDEFINED, KernelFault
 
 Handle = stock.TensorHandle
 _stock_numpy_dtype = stock._get_np_dtype
 _numpy_dtypes: dict[str, Any] = {}
-
-TF32 = "tl.dot on float32 ran exactly here, and uses tf32 on a GPU unless input_precision='ieee'"
-UNDEFINED = "a masked tl.load without other= leaves its lanes undefined, which here means NaN"
 
 
 class Unsupported(Exception):

@@ -1,9 +1,8 @@
 """Build what a launcher would run on a GPU that is not here."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from triton.runtime.errors import OutOfResources
@@ -12,31 +11,10 @@ from triton.runtime.jit import JITFunction
 from opstrata.bench._triton import _host
 from opstrata.bench._triton._assembly import usage
 from opstrata.bench._triton._patching import patched
+from opstrata.bench._triton._records import TARGETS, Launch
 from opstrata.platforms import Platform, use_platform
 
-TARGETS = {"sm_80": "a100", "sm_90": "h100", "sm_100": "b200", "gfx942": "mi300x"}
 _TENSOR_MEMORY_COLUMNS = 512
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One Triton function, as it was built for one call."""
-
-    name: str
-    grid: tuple[int, ...]
-    warps: int
-    registers: int  # For each thread; on AMD, vector registers.
-    spill_bytes: int
-    shared_bytes: int
-    loads: Mapping[int, int]  # How many global load instructions have each width in bits.
-    tensor_cores: tuple[str, ...]  # Of "mma", "wgmma", "tcgen05.mma" and "mfma".
-    over_limit: str | None
-    binary: str  # A hash, which two launches share if neither recompiled.
-
-    @property
-    def load_bits(self) -> int:
-        """The width of the loads that carry the most bytes, or 0 if there are none."""
-        return max(self.loads, key=lambda bits: bits * self.loads[bits], default=0)
 
 
 @contextmanager

@@ -19,8 +19,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from opstrata.bench._triton import _host
 from opstrata.bench._triton._builder import Handle, Unsupported
 from opstrata.bench._triton._language import is_kernel_frame, language, scalar, translated
-from opstrata.bench._triton._memory import KernelFault, Memory, OverBudget
+from opstrata.bench._triton._memory import Memory
 from opstrata.bench._triton._patching import patched
+from opstrata.bench._triton._records import KernelFault, OverBudget
 from opstrata.platforms import Platform, get_platform, use_platform
 
 

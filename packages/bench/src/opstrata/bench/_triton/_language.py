@@ -19,8 +19,8 @@ from triton.runtime.jit import JITFunction
 from opstrata.bench._triton import _reductions
 from opstrata.bench._triton._builder import Builder, holding, numbers, numpy_dtype
 from opstrata.bench._triton._libdevice import twin
-from opstrata.bench._triton._memory import KernelFault
 from opstrata.bench._triton._patching import Patch, patched
+from opstrata.bench._triton._records import KernelFault
 
 _MAX_TURNS = 20_000
 _semantic = stock.interpreter_semantic

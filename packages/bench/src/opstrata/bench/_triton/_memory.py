@@ -12,23 +12,9 @@ import numpy as np
 from torch import Tensor
 
 from opstrata.bench._triton._floats import Array
+from opstrata.bench._triton._records import KernelFault
 
 _TAG = 48
-
-
-class KernelFault(Exception):
-    """What would be undefined, or refused, on a GPU. `kind` is a few words that classify it."""
-
-    def __init__(self, kind: str, detail: str) -> None:
-        super().__init__(detail)
-        self.kind, self.detail, self.place = kind, detail, ""
-
-    def __str__(self) -> str:
-        return f"{self.detail}{self.place}"
-
-
-class OverBudget(BaseException):
-    """The work would take too long. Not an Exception, so that no launcher swallows it."""
 
 
 class _View:

@@ -20,19 +20,31 @@ from opstrata.bench._verify import _torch
 from opstrata.bench._verify._tensors import copy_of, is_number_type
 from opstrata.core import registered_ops
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Ops that only move or choose values, and so round nothing.
-_MOVES = frozenset(
-    ["_to_copy", "copy", "clone", "cat", "stack", "index", "index_select", "gather", "scatter", "index_put", "_index_put_impl", "index_copy", "index_fill", "masked_fill", "masked_scatter", "masked_select", "where", "repeat", "repeat_interleave", "flip", "roll", "tril", "triu", "constant_pad_nd", "embedding", "_unsafe_view", "lift_fresh", "fill", "zero", "slice_scatter", "select_scatter", "nan_to_num", "zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "scalar_tensor", "arange", "eye", "neg"]
-)
-_CHOICES = frozenset(
-    ["abs", "sign", "sgn", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "max", "min", "amax", "amin", "aminmax", "relu", "hardtanh", "round", "floor", "ceil", "trunc", "copysign", "frexp", "topk", "sort", "kthvalue", "median", "cummax"]
-)
+_MOVES = _names("""
+    _to_copy copy clone cat stack index index_select gather scatter index_put _index_put_impl
+    index_copy index_fill masked_fill masked_scatter masked_select where repeat repeat_interleave
+    flip roll tril triu constant_pad_nd embedding _unsafe_view lift_fresh fill zero slice_scatter
+    select_scatter nan_to_num zeros ones full zeros_like ones_like full_like new_zeros new_ones
+    new_full scalar_tensor arange eye neg
+""")
+_CHOICES = _names("""
+    abs sign sgn clamp clamp_min clamp_max maximum minimum fmax fmin max min amax amin aminmax
+    relu hardtanh round floor ceil trunc copysign frexp topk sort kthvalue median cummax
+""")
 _UNORDERED_TIES = ("topk", "sort", "kthvalue", "median")
 _EMPTIES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _DOTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "_scaled_mm")
 # These are commonly computed from one another, as in tanh(x) = 2 sigmoid(2x) - 1, which errs by a
 # rounding of 1, or of x, however small the result.
-_NEAR_ONE = frozenset(["tanh", "erf", "erfc", "sigmoid", "sin", "cos", "log", "log2", "log1p", "expm1", "softplus", "elu"])
+_NEAR_ONE = _names("""
+    tanh erf erfc sigmoid sin cos log log2 log1p expm1 softplus elu
+""")
 _NEAR_INPUT = ("gelu", "silu", "mish")
 
 _POOL = 2**19

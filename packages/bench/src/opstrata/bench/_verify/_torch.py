@@ -13,6 +13,9 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 
 
 class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first op imports Dynamo, which takes seconds.
@@ -33,7 +36,7 @@ def call_under_modes(overload: Any, arguments: dict[str, Any], key: str | None =
     A plain call hands itself to each mode, and a mode is off while it handles a call.
     """
     if key is None:
-        return torch._C._dispatch_call_boxed(overload._handle, **arguments)  # type: ignore[attr-defined]
+        return torch._C._dispatch_call_boxed(overload._handle, **arguments)
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return overload.redispatch(keys, **arguments)
 

@@ -1,0 +1,119 @@
+"""The kernel under test, and the surroundings in which it runs."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opstrata.bench import _triton
+from opstrata.bench._verify import _torch
+from opstrata.bench._verify._subject import Subject
+from opstrata.bench._verify._tensors import Arguments
+from opstrata.core import Kernel
+from opstrata.platforms import Platform, get_platform, use_platform
+from opstrata.signatures import FormatSignature
+
+_STAND_INS = ("h100", "b200", "mi300x", "a100")
+_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
+
+class Target:
+    """`kernel` is None for a bare overload. `stand_in` is the GPU that the CPU plays, if any."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        kernel: Kernel | None,
+        device: torch.device,
+        signature: FormatSignature | None = None,
+    ) -> None:
+        self.subject, self.kernel, self.device = subject, kernel, device
+        self.interpreted = False  # Whether a Triton launch has been seen on the CPU.
+        self.remarks: set[str] = set()
+        self._seconds_preparing = 0.0
+        self._key: str | None = None
+        self.stand_in: Platform | None = None
+        if device.type == "cpu" and kernel is not None:
+            self.stand_in = _stand_in(kernel, signature)
+        elif device.type == "cpu" and _only_for_cuda(subject.overload):
+            self._key = "CUDA"
+            with use_platform(_STAND_INS[0]) as platform:
+                self.stand_in = platform
+
+    def declines(self, arguments: Arguments, *, prepare: bool) -> str | None:
+        kernel = self.kernel
+        if kernel is None:
+            return None
+        with torch.no_grad(), self.surroundings(arguments):
+            reason = kernel.rejects(arguments, get_platform(self.device))
+            if reason is not None and kernel.prepare is not None:
+                if not prepare and self._seconds_preparing > 0.5:
+                    return "would need another slow prepare()"
+                start = time.perf_counter()
+                self.subject.call(kernel.prepare, arguments)
+                self._seconds_preparing += time.perf_counter() - start
+                reason = kernel.rejects(arguments, get_platform(self.device))
+        return reason
+
+    def run(self, arguments: Arguments) -> Any:
+        """The kernel's own result, before the op has copied or mended anything."""
+        op = self.subject.op
+        if self.kernel is None or op is None:
+            return _torch.call_under_modes(self.subject.overload, dict(arguments), self._key)
+        if self.kernel.name == "reference":  # It may return views, which the op then copies.
+            with op.use("reference"):
+                return op(**arguments)
+        return self.subject.call(self.kernel.function, arguments)
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Within the block, calling the op itself runs this kernel."""
+        with contextlib.ExitStack() as stack:
+            if self.stand_in is not None:
+                stack.enter_context(use_platform(self.stand_in))
+            if self.subject.op is not None and self.kernel is not None:
+                stack.enter_context(self.subject.op.use(self.kernel.name))
+            yield
+
+    @contextmanager
+    def surroundings(
+        self, arguments: Arguments | None, budget: float = math.inf, config: int = 0
+    ) -> Iterator[None]:
+        if self.device.type != "cpu" or not _triton.AVAILABLE:
+            with use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext():
+                yield
+            return
+        with _triton.interpret(
+            arguments,
+            writable=self.subject.mutated,
+            platform=self.stand_in,
+            budget=budget,
+            config=config,
+        ) as run:
+            try:
+                yield
+            finally:
+                self.interpreted |= run.launches > 0
+                self.remarks = run.remarks
+
+
+def _stand_in(kernel: Kernel, signature: FormatSignature | None) -> Platform | None:
+    need = kernel.platform
+    if need is None or "cpu" in need.kinds:
+        return None
+    amd_first = any(each.storage_dtype in _FNUZ for each in (signature or {}).values())
+    for name in ("mi300x",) * amd_first + _STAND_INS:
+        with use_platform(name) as platform:
+            if need.rejects(platform) is None:
+                return platform
+    return Platform(need.kinds[0], arch=need.min_arch, features=need.features)
+
+
+def _only_for_cuda(overload: Any) -> bool:
+    anywhere = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    runs_here = any(_torch.has_kernel(overload, key) for key in anywhere)
+    return overload.namespace != "aten" and _torch.has_kernel(overload, "CUDA") and not runs_here
