@@ -10,13 +10,16 @@ from opstrata.kernels._penalties import apply_penalties, get_token_bin_counts_an
 from opstrata.kernels._quantize import quantize_fp8
 from opstrata.kernels._rope import rope
 from opstrata.kernels._softmax import softmax
+from opstrata.kernels._transformers import Patch, patch_model
 
 __all__ = [
+    "Patch",
     "apply_penalties",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "get_token_bin_counts_and_mask",
     "paged_attention",
+    "patch_model",
     "quantize_fp8",
     "rms_norm",
     "rope",

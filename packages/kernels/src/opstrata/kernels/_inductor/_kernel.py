@@ -4,7 +4,7 @@ import functools
 import threading
 import typing
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -29,8 +29,11 @@ _compiling = threading.RLock()  # Inductor's state is global.
 
 
 class _Builds:
-    def __init__(self, op: Op[..., Any], tokens: Mapping[str, int]) -> None:
+    def __init__(
+        self, op: Op[..., Any], tokens: Mapping[str, int], tables: Collection[str]
+    ) -> None:
         self._op = op
+        self._tables = tables
         self._tokens = tokens
         self._names = tuple(op.signature.parameters)
         self._single = typing.get_origin(op.signature.return_annotation) is not tuple
@@ -62,7 +65,7 @@ class _Builds:
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         arguments = self._op.bind(*args, **kwargs)
-        layout = layout_of(arguments, self._tokens)
+        layout = layout_of(arguments, self._tokens, self._tables)
         if isinstance(layout, Declined) or layout in self._built:
             return
         with _compiling:
@@ -83,7 +86,7 @@ class _Builds:
 
     def _choose(self, args: tuple[Any, ...]) -> Compiled | Declined:
         arguments = dict(zip(self._names, args, strict=True))
-        layout = layout_of(arguments, self._tokens)
+        layout = layout_of(arguments, self._tokens, self._tables)
         if isinstance(layout, Declined):
             return layout
         if layout not in self._built and len(self._built) >= _MAX_BUILDS:
@@ -95,13 +98,16 @@ class _Builds:
         return builds[work >= _SERIAL_BELOW]
 
 
-def register_inductor(op: Op[..., Any], *, tokens: Mapping[str, int]) -> None:
+def register_inductor(
+    op: Op[..., Any], *, tokens: Mapping[str, int], tables: Collection[str] = ()
+) -> None:
     """Give a functional op, with no keyword-only parameter, the kernel "inductor".
 
     `tokens` maps each argument whose `shape[:k]` varies from call to call to that k. The first
-    one's are the token counts, and each other one starts with the same sizes.
+    one's are the token counts, and each other one starts with the same sizes. `tables` names
+    arguments that may have any number of rows.
     """
-    builds = _Builds(op, tokens)
+    builds = _Builds(op, tokens, tables)
     op.kernel(
         NAME,
         platform=Requirement("cpu"),

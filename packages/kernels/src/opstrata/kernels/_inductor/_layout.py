@@ -1,6 +1,6 @@
 """What one build is specialised on: everything about a call but its token count."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +28,10 @@ class TensorLayout:
 Layout = tuple[Any, ...]
 
 
-def layout_of(arguments: Mapping[str, Any], tokens: Mapping[str, int]) -> Layout | Declined:
-    """`tokens` is as in `register_inductor`."""
+def layout_of(
+    arguments: Mapping[str, Any], tokens: Mapping[str, int], tables: Collection[str]
+) -> Layout | Declined:
+    """`tokens` and `tables` are as in `register_inductor`."""
     first, stop = next(iter(tokens.items()))
     counted = arguments[first].shape[:stop]
     parts = []
@@ -45,7 +47,8 @@ def layout_of(arguments: Mapping[str, Any], tokens: Mapping[str, int]) -> Layout
         if name in tokens and free[: len(counted)] != counted:
             return Declined(f"{name} and {first} differ in their token counts")
         symbols = [f"{'' if i < len(counted) else name}{i}" for i in range(len(free))]
-        sizes = (*symbols, *value.shape[len(free) :])
+        symbols = [name] if name in tables and value.dim() else symbols
+        sizes = (*symbols, *value.shape[len(symbols) :])
         contiguous = value.is_contiguous()
         parts.append(
             TensorLayout(value.dtype, sizes, contiguous, contiguous or value.stride(-1) == 1)

@@ -67,4 +67,4 @@ def _rope_triton(
     return launch(positions, query, key, cos_sin_cache, interleaved)
 
 
-register_inductor(rope, tokens={"positions": 1, "query": 1, "key": 1})
+register_inductor(rope, tokens={"positions": 1, "query": 1, "key": 1}, tables=["cos_sin_cache"])

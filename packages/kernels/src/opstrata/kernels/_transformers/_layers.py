@@ -1,0 +1,129 @@
+"""The forward passes that replace a model's norms, gated MLPs and rotary embedding."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opstrata.kernels._activation import gelu_and_mul, silu_and_mul
+from opstrata.kernels._norm import rms_norm
+from opstrata.kernels._rope import rope
+
+Forward = Callable[..., Any]
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ROTARY = "apply_rotary_pos_emb"
+# By the class of an MLP's act_fn, which may differ from what its config says.
+ACTIVATIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "SiLU": (silu_and_mul, ()),
+    "SiLUActivation": (silu_and_mul, ()),
+    "GELUActivation": (gelu_and_mul, ("none",)),
+    "GELUTanh": (gelu_and_mul, ("tanh",)),
+    "NewGELUActivation": (gelu_and_mul, ("tanh",)),
+}
+
+
+def norm_options(norm: Any, gemma: bool) -> tuple[float, float, bool]:
+    """Gemma scales by 1 + weight and rounds once; the others round before the weight as well."""
+    return (norm.eps, 1.0, False) if gemma else (norm.variance_epsilon, 0.0, True)
+
+
+def norm_forward(original: Forward, gemma: bool) -> Forward:
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        weight = self.weight
+        if hidden_states.dtype is not weight.dtype or weight.dtype not in DTYPES:
+            return original(self, hidden_states)  # torch's promotion rules decide the result.
+        return rms_norm(hidden_states, weight, *norm_options(self, gemma))
+
+    return forward
+
+
+def mlp_forward(activation: str) -> Forward:
+    op, options = ACTIVATIONS[activation]
+
+    def forward(self: Any, x: Tensor) -> Any:
+        return self.down_proj(op(_gate_and_up(self.gate_proj, self.up_proj, x), *options))
+
+    return forward
+
+
+def _gate_and_up(gate: Any, up: Any, x: Tensor) -> Tensor:
+    """Both projections side by side. Where it can, each is written in place, to save a copy."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or x.numel() == x.shape[-1]  # One token's copy costs less than the slicing.
+        or torch.is_autocast_enabled(x.device.type)
+        or not (_is_plain(gate) and _is_plain(up))
+    ):
+        return torch.cat([gate(x), up(x)], dim=-1)
+    rows, width = x.reshape(-1, x.shape[-1]), gate.out_features
+    both = x.new_empty(len(rows), 2 * width)
+    torch.mm(rows, gate.weight.t(), out=both[:, :width])
+    torch.mm(rows, up.weight.t(), out=both[:, width:])
+    return both.view(*x.shape[:-1], 2 * width)
+
+
+def _is_plain(linear: Any) -> bool:
+    """Not quantised, adapted, sharded or hooked."""
+    return (
+        type(linear) is nn.Linear
+        and type(linear.weight) is nn.Parameter
+        and linear.bias is None
+        and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
+    )
+
+
+def attention_forward(original: Any) -> Forward | None:
+    """The model's own code, with our rotary function in place of its module's. None if it has none.
+
+    Reusing that code keeps its cache, mask and attention backends, in any release.
+    """
+    inner = getattr(original, "__wrapped__", None)
+    scope, cells = original.__globals__, original.__closure__
+    if inner is not None:  # A decorator, which holds the function in its closure.
+        replacement = attention_forward(inner)
+        if replacement is None or not any(cell.cell_contents is inner for cell in cells or ()):
+            return None
+        cells = tuple(types.CellType(replacement) if c.cell_contents is inner else c for c in cells)
+    elif ROTARY in original.__code__.co_names:
+        # Given a module's name, Dynamo would look in that module and not in this copy.
+        scope = {name: value for name, value in scope.items() if name != "__name__"}
+        scope[ROTARY] = _rotate
+    else:
+        return None
+    code = original.__code__.replace()
+    forward = types.FunctionType(code, scope, original.__name__, original.__defaults__, cells)
+    forward.__kwdefaults__ = original.__kwdefaults__
+    vars(forward).update(vars(original), **({} if inner is None else {"__wrapped__": replacement}))
+    return forward
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Any, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """query and key are `[batch, heads, length, size]`; cos and sin repeat their first halves."""
+    batch, heads, length, size = query.shape
+    kv_heads, compiling = key.shape[1], torch.compiler.is_compiling()
+    # Every layer of one forward pass gets the same cos, which can so carry the table for them all.
+    table = None if compiling else getattr(cos, "_opstrata_table", None)
+    if table is None or table[0].shape[0] != batch * length or table[2] is not sin:
+        half = cos.shape[-1] // 2
+        cache = torch.cat([cos[..., :half], sin[..., :half]], dim=-1).flatten(0, -2)
+        table = torch.arange(batch * length, device=cos.device) % cache.shape[0], cache, sin
+        if not compiling:
+            cos._opstrata_table = table
+    positions, cache, _ = table
+    if query.dtype is not cache.dtype:  # Under autocast, where the stock code promotes too.
+        dtype = torch.promote_types(query.dtype, cache.dtype)
+        query, key, cache = query.to(dtype), key.to(dtype), cache.to(dtype)
+    query, key = rope(
+        positions,
+        query.transpose(1, 2).reshape(-1, heads, size),
+        key.transpose(1, 2).reshape(-1, kv_heads, size),
+        cache,
+    )
+    return (
+        query.view(batch, length, heads, size).transpose(1, 2),
+        key.view(batch, length, kv_heads, size).transpose(1, 2),
+    )

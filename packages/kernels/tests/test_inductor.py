@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional
+
+from opstrata.kernels import fused_add_rms_norm, rms_norm, warmup
+
+WIDTH = 200  # No other test compiles for it.
+
+
+def selected(op, *arguments):
+    return op.explain(*arguments).selected
+
+
+def test_warmup_covers_every_token_count_and_nothing_else():
+    weight = torch.randn(WIDTH)
+    explanation = rms_norm.explain(torch.randn(2, 3, WIDTH), weight)
+    assert (explanation.selected, "warmup" in explanation.reasons["inductor"]) == (
+        "reference",
+        True,
+    )
+    assert warmup(rms_norm, torch.randn(1, 1, WIDTH), weight) == "inductor"
+    for leading in [(1, 1), (2, 3), (7, 1), (3, 509), (61, 61)]:
+        x = torch.randn(*leading, WIDTH)
+        assert selected(rms_norm, x, weight) == "inductor"
+        torch.testing.assert_close(
+            rms_norm(x, weight), functional.rms_norm(x, [WIDTH], weight, 1e-6)
+        )
+
+    # The compiled code would misread each of these.
+    for x, w, eps in [
+        (torch.randn(2, 3, WIDTH).half(), weight.half(), 1e-6),
+        (torch.randn(2, 3, WIDTH), weight, 0.5),
+        (torch.randn(2, 3, 2 * WIDTH)[..., ::2], weight, 1e-6),
+        (torch.randn(6, WIDTH), weight, 1e-6),
+        (torch.randn(0, 3, WIDTH), weight, 1e-6),
+    ]:
+        assert selected(rms_norm, x, w, eps) == "reference"
+        torch.testing.assert_close(rms_norm(x, w, eps), functional.rms_norm(x, [WIDTH], w, eps))
+
+
+def test_one_build_reads_any_row_stride_and_keeps_the_middle_rounding():
+    weight = torch.randn(WIDTH).bfloat16()
+    options = {"cast_before_weight": True}
+
+    def sliced(tokens, padding):
+        return torch.randn(tokens, WIDTH + padding).bfloat16()[:, :WIDTH]
+
+    with torch.inference_mode():
+        warmup("fused_add_rms_norm", sliced(2, 8), sliced(2, 8), weight, **options)
+    for tokens, padding in [(2, 1), (300, 999)]:
+        x, residual = sliced(tokens, padding), sliced(tokens, 3)
+        with fused_add_rms_norm.use("inductor"):
+            out, total = fused_add_rms_norm(x, residual, weight, **options)
+        normed = functional.rms_norm(x.float() + residual.float(), [WIDTH], eps=1e-6)
+        assert (out != normed.bfloat16() * weight).float().mean() < 0.01  # One rounding: 0.26.
+        assert torch.equal(total, x + residual)
+    with pytest.raises(ValueError, match="residual"):
+        fused_add_rms_norm(sliced(2, 8), sliced(3, 8), weight, **options)
+
+
+def test_a_wrong_example_gets_the_op_s_own_error():
+    with pytest.raises(ValueError, match="weight"):
+        warmup(rms_norm, torch.randn(2, WIDTH), torch.randn(WIDTH + 1))
+
+
+def test_with_no_compiler_the_reference_serves_and_says_why(tmp_path):
+    source = (
+        "import torch; from opstrata.kernels import rms_norm, warmup;"
+        "args = torch.ones(1, 8), torch.ones(8);"
+        "print(warmup(rms_norm, *args), rms_norm(*args).sum().round(), rms_norm.explain(*args))"
+    )
+    env = {**os.environ, "CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", source], env=env, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.startswith("reference tensor(8.)")
+    assert "no C++ compiler was found" in done.stdout
+    assert "will not serve: no C++ compiler" in done.stderr

@@ -1,0 +1,169 @@
+import copy
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+
+from opstrata.core import get_op, observe_calls
+from opstrata.kernels import patch_model
+from opstrata.kernels._transformers import _patch
+
+transformers = pytest.importorskip("transformers")
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
+IDS = torch.tensor([[5, 9, 2, 44, 7], [3, 3, 60, 1, 12]])
+
+
+@pytest.fixture
+def _uncompiled(monkeypatch):
+    """Compiling takes seconds for each family, and one test covers it."""
+    monkeypatch.setattr(_patch, "warmup", lambda *arguments: None)
+
+
+uncompiled = pytest.mark.usefixtures("_uncompiled")
+
+
+def tiny(family, dtype=torch.float32, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": 64}
+    counts = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **counts, **changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():  # The usual start, all ones, would hide a wrong norm.
+        parameter.data.normal_(std=0.3)
+    return model.to(dtype).eval()
+
+
+def calls_of(model, ids=IDS):
+    seen = Counter()
+    with torch.no_grad(), observe_calls(lambda name, _: seen.update([name.split("::")[1]])):
+        return model(ids).logits, dict(seen)
+
+
+def greedy(model):
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
+    options = {"do_sample": False, "max_new_tokens": 6, "pad_token_id": 0}
+    return model.generate(IDS, attention_mask=mask, **options).tolist()
+
+
+@uncompiled
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_keeps_its_results_and_calls_what_the_report_says(family):
+    model, other = tiny(family), tiny(family)
+    (logits, _), tokens = calls_of(model), greedy(model)
+    patch = patch_model(model)
+    found, calls = calls_of(model)
+    torch.testing.assert_close(found, logits, atol=1e-4, rtol=1e-4)
+    assert greedy(model) == tokens
+    assert calls == Counter(patch.replaced.values())
+    assert (calls["rope"], calls["gelu_and_mul" if "gemma" in family else "silu_and_mul"]) == (2, 2)
+    assert (calls["rms_norm"] >= 5, patch.left, calls_of(other)[1]) == (True, {}, {})
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+    patch.undo()
+    assert torch.equal(calls_of(model)[0], logits)
+    assert [type(m) for m in model.modules()] == [type(m) for m in other.modules()]
+
+
+@uncompiled
+@pytest.mark.parametrize("family", FAMILIES)
+def test_norms_round_as_their_family_does(family):
+    model, x = tiny(family, torch.bfloat16), torch.randn(64, 32).bfloat16()
+    with torch.no_grad():
+        expected = model.model.norm(x)
+        patch_model(model)
+        assert torch.equal(model.model.norm(x), expected)
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FAMILIES[4:])]
+)
+def test_every_call_of_a_patched_model_runs_the_compiled_kernel(family):
+    model, selected = tiny(family), set()
+    tokens = greedy(model)
+    patch_model(model)
+
+    def note(name, arguments):
+        selected.add(get_op(name).explain(**arguments).selected)
+
+    with observe_calls(note):
+        assert greedy(model) == tokens
+    assert selected == {"inductor"}
+
+
+@uncompiled
+def test_gradients_autocast_and_other_dtypes_still_work():
+    stock, model = tiny("llama"), tiny("llama")
+    patch_model(model)
+    for each in (stock, model):
+        each(IDS, labels=IDS).loss.backward()
+    gradients = [[p.grad for p in each.parameters()] for each in (model, stock)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(calls_of(model)[0], calls_of(stock)[0], atol=0.1, rtol=0.05)
+    doubles = [calls_of(each.double())[0] for each in (model, stock)]
+    torch.testing.assert_close(*doubles, atol=1e-4, rtol=1e-4)
+
+
+@uncompiled
+def test_a_patched_model_compiles_copies_pickles_and_saves(tmp_path):
+    model = tiny("llama")
+    patch_model(model)
+    logits, calls = calls_of(model)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for other in (compiled, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        found, their_calls = calls_of(other)
+        torch.testing.assert_close(found, logits, atol=1e-4, rtol=1e-4)
+        assert their_calls == calls
+    model.save_pretrained(tmp_path)
+    found, none = calls_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    torch.testing.assert_close(found, logits, atol=1e-4, rtol=1e-4)
+    assert none == {}
+
+
+@uncompiled
+def test_hooks_on_a_projection_still_run():
+    model = tiny("llama")
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 3)
+    expected, _ = calls_of(model)
+    patch_model(model)
+    torch.testing.assert_close(calls_of(model)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@uncompiled
+def test_patching_twice_is_undone_at_once():
+    model = tiny("llama")
+    first, second = patch_model(model), patch_model(model)
+    assert first.replaced == second.replaced
+    second.undo()
+    assert calls_of(model)[1] == {}
+
+
+@uncompiled
+def test_what_cannot_be_replaced_is_left_with_its_reason():
+    model = tiny("llama", hidden_act="relu")
+    model.model.norm.forward = lambda x: x
+    patch = patch_model(model)
+    assert "activation ReLU" in patch.left["model.layers.0.mlp"]
+    assert "already been replaced" in patch.left["model.norm"]
+    assert "left 2 modules: no op has the activation ReLU" in str(patch)
+    assert calls_of(model)[1] == {"rms_norm": 4, "rope": 2}
+
+
+def test_an_unknown_architecture_is_untouched():
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=64)
+    model = transformers.GPT2LMHeadModel(config)
+    with pytest.warns(UserWarning, match="GPT2LMHeadModel is left untouched.*Llama"):
+        assert patch_model(model).replaced == {}
+    assert calls_of(model)[1] == {}
+
+
+@pytest.mark.network
+def test_smollm2_gives_the_same_greedy_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("Tea is", return_tensors="pt")
+    expected = model.generate(**prompt, do_sample=False, max_new_tokens=48)
+    assert len(patch_model(model).replaced) == 121
+    assert torch.equal(model.generate(**prompt, do_sample=False, max_new_tokens=48), expected)
