@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from opstrata.bench._errors import UsageError
+from opstrata.bench.cli import _bench, _compare, _inspect, _tune
 from opstrata.bench.cli._shared import errors
 
 app = typer.Typer(
@@ -22,6 +23,14 @@ app = typer.Typer(
 @app.callback()
 def _group() -> None:
     pass
+
+
+app.command("info")(_inspect.info)
+app.command("list")(_inspect.list_)
+app.command("explain")(_inspect.explain)
+app.command("bench")(_bench.bench)
+app.command("tune")(_tune.tune)
+app.command("compare")(_compare.compare)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,0 +1,107 @@
+"""What it costs to reach an empty kernel by each route."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opstrata.bench._timing.interleaved import Sampler, rounds
+from opstrata.core import Priority, direct_register_custom_op, op, register_custom_op
+from opstrata.platforms import Requirement
+from opstrata.signatures import format_signatures
+
+BASELINE = "Library.define + impl"
+_NAMESPACE = "opstrata_dispatch"
+_CALLS = 300
+_RESULT = torch.empty(4, device="cpu")
+
+
+@dataclass(frozen=True)
+class DispatchCost:
+    """`ratio` is the median, over interleaved rounds, of this route's time over the baseline's."""
+
+    route: str
+    form: str
+    mode: str
+    nanoseconds: float
+    ratio: float
+
+
+def measure_dispatch() -> list[DispatchCost]:
+    costs = []
+    for form, (_, routes) in _routes().items():
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                samples = rounds([_sampler(route) for route in routes.values()], seconds_each=0.2)
+            for route, own in zip(routes, samples, strict=True):
+                ratio = statistics.median(a / b for a, b in zip(own, samples[0], strict=True))
+                costs.append(
+                    DispatchCost(route, form, mode.__name__, statistics.median(own), ratio)
+                )
+    return costs
+
+
+def _sampler(route: Callable[..., Any]) -> Sampler:
+    a, b, c = (torch.empty(4, device="cpu") for _ in range(3))
+
+    def sample() -> float:
+        start = time.perf_counter_ns()
+        for _ in repeat(None, _CALLS):
+            route(a, b, c, 0.5)
+        return (time.perf_counter_ns() - start) / _CALLS
+
+    sample()
+    return sample
+
+
+def _returning(a: Tensor, b: Tensor, c: Tensor, factor: float) -> Tensor:
+    return _RESULT
+
+
+def _in_place(a: Tensor, b: Tensor, c: Tensor, factor: float) -> None:
+    return None
+
+
+@cache
+def _routes() -> dict[str, tuple[object, dict[str, Callable[..., Any]]]]:
+    return {"returning": _register(_returning, []), "in place": _register(_in_place, ["a"])}
+
+
+def _register(
+    body: Callable[..., Any], mutated: list[str]
+) -> tuple[object, dict[str, Callable[..., Any]]]:
+    """The routes to `body`, and the library that must outlive them."""
+    name, ops = body.__name__, getattr(torch.ops, _NAMESPACE)
+    library = torch.library.Library(_NAMESPACE, "FRAGMENT")
+    library.define(f"library{name}{torch.library.infer_schema(body, mutates_args=mutated)}")
+    library.impl(f"library{name}", body, "CPU")
+
+    selecting = op(f"{_NAMESPACE}::selecting{name}", mutates_args=mutated)(body)
+    half, single = (
+        format_signatures(["a", "b", "c"], "dense", d) for d in (torch.half, torch.float)
+    )
+    selecting.kernel("gpu", platform=Requirement("cuda"), priority=Priority.SPECIALIZED)(body)
+    selecting.kernel("half", formats=half, priority=Priority.PERFORMANT)(body)
+    selecting.kernel("single", formats=single, platform=Requirement("cpu"))(body)
+    wrapped = register_custom_op(
+        body,
+        op_name=f"{_NAMESPACE}::wrapped{name}",
+        mutates_args=mutated,
+        out_shape=None if mutated else 0,
+    )
+    direct_register_custom_op(f"{_NAMESPACE}::direct{name}", body, mutated)
+    custom = torch.library.custom_op(f"{_NAMESPACE}::custom{name}", body, mutates_args=mutated)
+    return library, {
+        BASELINE: getattr(ops, f"library{name}").default,
+        "@op with three kernels": selecting,
+        "register_custom_op": wrapped,
+        "direct_register_custom_op": getattr(ops, f"direct{name}").default,
+        "torch.library.custom_op": custom,
+        "a plain call": body,
+    }

@@ -1,0 +1,1 @@
+"""Results for people: in the terminal, as CSV or Markdown, and as a page."""

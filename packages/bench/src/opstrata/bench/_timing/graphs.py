@@ -1,0 +1,128 @@
+"""GPU timing: replay a CUDA graph, so that no launch is counted, on inputs that are not in L2."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from opstrata.bench._arguments import duplicate, tensors_in
+from opstrata.bench._results import Timing
+from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
+from opstrata.platforms import get_platform
+
+# A graph calls each set of inputs once. Where this many still fit in L2, the flush before each
+# replay keeps them cold.
+_MAX_SETS = 64
+_COPY_BYTES = 2**30
+_SECONDS_EACH = 0.05
+
+
+def time_contenders(
+    contenders: list[Contender], arguments: Arguments, moved: int, device: torch.device
+) -> Times:
+    """The ceiling is the device's bandwidth in a copy of 1 GiB, counting reads and writes."""
+    with torch.cuda.device(device):
+        copy_gbps, cache_bytes = _copy_bandwidth(device), _cache_bytes(device)
+        held = max(moved, sum(tensor.nbytes for tensor in tensors_in(arguments)), 1)
+        count = min(-(-4 * cache_bytes // held), _MAX_SETS)
+        sets = [duplicate(arguments) for _ in range(count)]
+        # Reading leaves no dirty lines for the timed kernels to write back.
+        flush = torch.zeros(cache_bytes, dtype=torch.float32, device=device).sum
+        samplers, hosts, remarks = [], [], {}
+        for index, contender in enumerate(contenders):
+            calls = [contender.bind(each) for each in sets]
+            with contender.context():
+                for call in (*calls, calls[0]):  # Compiles whatever is compiled on first use.
+                    call()
+                hosts.append(_host_us(calls[0]))
+                if _synchronises(calls[0]):
+                    remarks[index] = "waits for the GPU, so its time includes the launches"
+                    run = _plainly(calls, contender)
+                else:
+                    run = _captured(calls)
+            samplers.append(_sampler(run, count, flush))
+        samples = rounds(samplers, _SECONDS_EACH)
+    timings = [Timing.of(each, host) for each, host in zip(samples, hosts, strict=True)]
+    for index, timing in enumerate(timings):
+        if moved / timing.median_us / 1e3 > 1.1 * copy_gbps:
+            remarks[index] = "above the copy bandwidth; distrust this time, or the byte count"
+    return Times(timings, copy_gbps, {}, remarks)
+
+
+def _cache_bytes(device: torch.device) -> int:
+    facts = get_platform(device)
+    # AMD reports only L2, and has 256 MiB of cache behind it.
+    return 2**28 if facts.is_hip() else facts.l2_bytes or 2**27
+
+
+@cache
+def _copy_bandwidth(device: torch.device) -> float:
+    size = min(_COPY_BYTES, torch.cuda.mem_get_info(device)[0] // 4) // 4
+    source = torch.empty(size, device=device).normal_(generator=torch.Generator(device))
+    target = torch.empty_like(source)
+    # The driver's copy and an element-wise kernel differ by a few percent; the faster one counts.
+    ways = [lambda: target.copy_(source), lambda: torch.neg(source, out=target)]
+    samples = rounds([_sampler(way, 1, way) for way in ways], _SECONDS_EACH)
+    return 2 * source.nbytes / min(map(statistics.median, samples)) / 1e3
+
+
+def _sampler(run: Callable[[], object], calls: int, before: Callable[[], object]) -> Sampler:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def sample() -> float:
+        before()  # Also keeps the GPU busy while the host launches what is timed.
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        return max(float(start.elapsed_time(end)), 1e-6) * 1e3 / calls
+
+    sample()
+    return sample
+
+
+def _captured(calls: Sequence[Callable[[], object]]) -> Callable[[], Any]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Kept to the end of the capture, or every call would write the same, cached, memory.
+        results = [call() for call in calls]
+    del results
+    return graph.replay
+
+
+def _plainly(calls: Sequence[Callable[[], object]], contender: Contender) -> Callable[[], None]:
+    def run() -> None:
+        with contender.context():
+            for call in calls:
+                call()
+
+    return run
+
+
+def _host_us(call: Callable[[], object]) -> float:
+    """Batches are short, so that a full launch queue never makes the host wait."""
+    batches = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(8):
+            call()
+        batches.append((time.perf_counter() - start) / 8 * 1e6)
+    return statistics.median(batches)
+
+
+def _synchronises(call: Callable[[], object]) -> bool:
+    """Found out beforehand, since a failed capture can leave the stream unusable."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)

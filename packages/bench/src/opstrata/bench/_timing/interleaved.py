@@ -1,0 +1,121 @@
+"""Wall-clock timing in rounds, so that a change in the machine's speed hits every contender."""
+
+import gc
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from opstrata.bench._arguments import duplicate
+from opstrata.bench._results import Timing
+
+Arguments = Mapping[str, Any]
+# Takes one sample, and returns its microseconds for each call.
+Sampler = Callable[[], float]
+
+_BATCH_SECONDS = 0.002
+_SECONDS_EACH = 0.15
+_MIN_ROUNDS = 9
+_MAX_ROUNDS = 60
+# Where tensors lie in memory changes a time by several percent, which must show in the spread.
+_PLACEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`bind(arguments)` gives the call to time, which is made inside `context()`."""
+
+    bind: Callable[[Arguments], Callable[[], object]]
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+@dataclass(frozen=True)
+class Times:
+    """A timing for each contender in order, and remarks by a contender's position."""
+
+    timings: list[Timing]
+    copy_gbps: float | None
+    control: dict[str, Timing]
+    remarks: dict[int, str] = field(default_factory=dict)
+
+
+def time_contenders(
+    contenders: list[Contender], arguments: Arguments, moved: int, device: torch.device
+) -> Times:
+    """The ceiling is a `clone()` of as many bytes, since caches and the allocator set a CPU's."""
+    wait = (
+        (lambda: None) if device.type == "cpu" else partial(torch.accelerator.synchronize, device)
+    )
+    placements = [duplicate(arguments) for _ in range(_PLACEMENTS)]
+    samplers = [sampler([c.bind(each) for each in placements], c.context, wait) for c in contenders]
+    source = torch.ones(max(moved // 8, 1), dtype=torch.int32, device=device)
+    samplers += [sampler([source.clone], nullcontext, wait), sampler([_interpret], nullcontext)]
+    *timings, copy, python = map(Timing.of, rounds(samplers))
+    return Times(
+        timings, 2 * source.nbytes / copy.median_us / 1e3, {"copy": copy, "python": python}
+    )
+
+
+def sampler(
+    calls: Sequence[Callable[[], object]],
+    context: Callable[[], AbstractContextManager[object]],
+    wait: Callable[[], object] = lambda: None,
+) -> Sampler:
+    """Each sample is a batch of about 2 ms of the next of `calls`."""
+    turns = itertools.cycle(calls)
+
+    def batch(size: int, warm: bool) -> float:
+        call = next(turns)
+        with context():
+            # Entering a context may empty an op's tables, and the last contender emptied caches.
+            for _ in range(2 * warm):
+                call()
+            wait()
+            start = time.perf_counter()
+            for _ in itertools.repeat(None, size):
+                call()
+            wait()
+            return (time.perf_counter() - start) / size
+
+    once = min(batch(1, warm=False) for _ in range(2))
+    short = once < 10 * _BATCH_SECONDS
+    if short:
+        once = min(batch(1, warm=True) for _ in range(3))
+    size = max(1, round(_BATCH_SECONDS / max(once, 1e-7)))
+    return lambda: batch(size, warm=short) * 1e6
+
+
+def rounds(samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH) -> list[list[float]]:
+    """Samples from each. The order is shuffled, so that none always follows the same other."""
+    samples: list[list[float]] = [[] for _ in samplers]
+    order, shuffler = list(range(len(samplers))), random.Random(0)
+    deadline = time.perf_counter() + seconds_each * len(samplers)
+    with _no_collections():
+        for done in range(1, round(_MAX_ROUNDS * seconds_each / _SECONDS_EACH) + 1):
+            shuffler.shuffle(order)
+            for index in order:
+                samples[index].append(samplers[index]())
+            if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
+                break
+    return samples
+
+
+def _interpret() -> None:
+    sorted(map(str, range(100)))
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

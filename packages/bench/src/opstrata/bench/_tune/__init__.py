@@ -1,0 +1,1 @@
+"""Find the fastest right kernel for each op, format and range of token counts."""

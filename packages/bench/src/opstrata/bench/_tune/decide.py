@@ -1,0 +1,128 @@
+"""From timings to a profile's rules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from opstrata.bench._lookup import AnyOp
+from opstrata.bench._results import CaseResult, Timing
+
+# A gain below this would not survive the next run, whatever this one's spread.
+_LEAST_GAIN = 0.05
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a rule matches, and how it counts tokens."""
+
+    op: AnyOp
+    dtypes: tuple[tuple[str, str], ...]
+    token_argument: str | None
+    row_dims: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`kernel` is None where no rule is needed or possible. Times are totals over all calls."""
+
+    format: Format
+    kernel: str | None
+    because: str
+    min_tokens: int
+    max_tokens: int | None
+    calls: int
+    before_us: float
+    after_us: float
+
+    def as_rule(self) -> dict[str, object]:
+        return {
+            "op": self.format.op.name,
+            "kernel": self.kernel,
+            "dtypes": dict(self.format.dtypes),
+            "token_argument": self.format.token_argument,
+            "row_dims": self.format.row_dims,
+            "min_tokens": self.min_tokens,
+            "max_tokens": self.max_tokens,
+        }
+
+
+def decide(measured: Iterable[tuple[Format, CaseResult]]) -> list[Decision]:
+    """Ranges meet at the geometric mean of the counts measured, and cover all counts."""
+    groups: dict[Format, dict[int, list[CaseResult]]] = defaultdict(lambda: defaultdict(list))
+    wrong: dict[str, set[str]] = defaultdict(set)
+    for format_, case in measured:
+        groups[format_][case.tokens].append(case)
+        wrong[case.op].update(row.name for row in case.rows if row.status == "wrong")
+    decisions: list[Decision] = []
+    for format_, by_tokens in groups.items():
+        counts, first = sorted(by_tokens), 0
+        for tokens, following in zip(counts, [*counts[1:], None], strict=True):
+            last = None if following is None else math.isqrt(tokens * following)
+            cases = by_tokens[tokens]
+            kernel, because, before, after = _winner(format_.op, cases, wrong[format_.op.name])
+            calls = sum(case.count for case in cases)
+            new = Decision(format_, kernel, because, first, last, calls, before, after)
+            if first and (decisions[-1].kernel, decisions[-1].because) == (kernel, because):
+                old = decisions.pop()
+                new = replace(
+                    old,
+                    max_tokens=last,
+                    calls=old.calls + calls,
+                    before_us=old.before_us + before,
+                    after_us=old.after_us + after,
+                )
+            decisions.append(new)
+            first = (last or 0) + 1
+    return decisions
+
+
+def _winner(
+    op: AnyOp, cases: Sequence[CaseResult], wrong: set[str]
+) -> tuple[str | None, str, float, float]:
+    """The kernel, the reason, and the time of these calls without and with the profile."""
+    defaults = [_default(op, case, set()) for case in cases]
+    incumbents = [_default(op, case, wrong) for case in cases]
+
+    def total(kernel: str | None, statistic: str = "median_us") -> float:
+        # Where a kernel cannot serve a call, the next one does.
+        timings = [
+            _timing(case, kernel) or _timing(case, incumbent)
+            for case, incumbent in zip(cases, incumbents, strict=True)
+        ]
+        return sum(
+            c.count * getattr(t, statistic, 0.0) for c, t in zip(cases, timings, strict=True)
+        )
+
+    timed = [name for name in op.kernels if any(_timing(case, name) for case in cases)]
+    best = min((name for name in timed if name not in wrong), key=total)
+    before = total(None)
+    clear = total(best, "high_us") < total(None, "low_us")
+    if defaults != incumbents:
+        # A rule's kernel must serve every call here, or the wrong default would take the rest.
+        safe = [n for n in timed if n not in wrong and all(_timing(case, n) for case in cases)]
+        best = best if clear and best in safe else safe[0]
+        return best, "the default is wrong", before, total(best)
+    if clear and total(best) < (1 - _LEAST_GAIN) * before:
+        return best, "faster than the default", before, total(best)
+    # A rule for the default would shut out a better kernel that only waits for the right shape.
+    waiting = any(k.when and not k.prepare and k.name not in timed for k in op.kernels.values())
+    kept = None if waiting or len(set(defaults)) > 1 else defaults[0]
+    return kept, "the default; none is clearly faster", before, before
+
+
+def _default(op: AnyOp, case: CaseResult, without: set[str]) -> str:
+    """What serves a program that has no profile, and so has prepared nothing."""
+    return next(
+        kernel.name
+        for kernel in op.kernels.values()
+        if kernel.prepare is None
+        and kernel.name not in without
+        and (row := case.row(kernel.name)) is not None
+        and row.status != "skipped"
+    )
+
+
+def _timing(case: CaseResult, kernel: str | None) -> Timing | None:
+    row = None if kernel is None else case.row(kernel)
+    return None if row is None else row.timing

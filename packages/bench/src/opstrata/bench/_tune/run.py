@@ -1,0 +1,84 @@
+"""Verify the candidates, time them, and write the profile."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from opstrata.bench import _files
+from opstrata.bench._benchmark import Progress
+from opstrata.bench._cases import Case, count_tokens, has_inputs
+from opstrata.bench._lookup import dtype_name
+from opstrata.bench._measure import Lineup, measure
+from opstrata.bench._plan import Plan
+from opstrata.bench._ranks import Ranks
+from opstrata.bench._results import CaseResult, Results
+from opstrata.bench._tune.decide import Decision, Format, decide
+from opstrata.bench._tune.journal import Journal, code_digest
+from opstrata.bench._verify import verify
+
+
+@dataclass(frozen=True)
+class Tuning:
+    decisions: list[Decision]
+    results: Results
+    resumed: int
+
+
+def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> Tuning:
+    """Rank 0 writes `profile`. An interrupted run leaves a journal, which the next one takes up."""
+    ranks.require_same("their cases", [str(case) for case in plan.cases])
+    journal = Journal(profile, ranks)
+    digests = {op: code_digest(op) for op in {case.op for case in plan.cases}}
+
+    def key(case: Case) -> str:
+        return f"{case} {digests[case.op]}"
+
+    def verdict(case: Case, kernel: str) -> str:
+        name = f"{case.op.name} {kernel} {dtype_name(case.dtype)} {digests[case.op]}"
+        if name not in journal.verdicts:
+            journal.verdicts[name] = _first_failure(case, kernel, ranks.device)
+        return journal.verdicts[name]
+
+    todo = [case for case in plan.cases if key(case) not in journal.cases]
+    for case in progress(ranks.share(todo)):
+        journal.cases[key(case)] = _measure(case, ranks.device, verdict)
+        journal.save()
+    done = {name: result for own in ranks.gather(journal.cases) for name, result in own.items()}
+    results = [replace(done[key(case)], count=case.count) for case in plan.cases]
+    formats = [_format(case, ranks.device) for case in plan.cases]
+    decisions = decide(zip(formats, results, strict=True))
+
+    hardware = _files.hardware(ranks.device)
+    if ranks.rank == 0:
+        rules = [decision.as_rule() for decision in decisions if decision.kernel is not None]
+        _files.save(profile, "profile", {"hardware": hardware, "rules": rules})
+    ranks.gather(None)  # No journal goes before the profile is safe.
+    journal.discard()
+    measured = Results(tuple(results), hardware, _files.versions(), tuple(plan.notes))
+    return Tuning(decisions, measured, len(plan.cases) - len(todo))
+
+
+def _measure(case: Case, device: torch.device, verdict: Callable[[Case, str], str]) -> CaseResult:
+    lineup = Lineup(
+        list(case.op.kernels), baselines=False, veto=lambda kernel: verdict(case, kernel) or None
+    )
+    return measure(case, device, lineup)
+
+
+def _first_failure(case: Case, kernel: str, device: torch.device) -> str:
+    """A profile sends shapes to its winner that were never timed, so it must pass hard inputs."""
+    with torch.inference_mode(False):
+        example = None if has_inputs(case.op) else case.arguments(device)
+        report = verify(case.op, kernel, example=example, device=device)
+    failures: Sequence[object] = report.failures
+    return " ".join(str(failures[0]).split()) if failures else ""
+
+
+def _format(case: Case, device: torch.device) -> Format:
+    arguments = case.outline[0] if case.outline else case.arguments(device)
+    dtypes = [(name, dtype_name(a.dtype)) for name, a in arguments.items() if isinstance(a, Tensor)]
+    counted = count_tokens(case, arguments)
+    return Format(case.op, tuple(dtypes), counted.argument, counted.row_dims)

@@ -1,0 +1,117 @@
+"""`opstrata bench`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opstrata.bench._errors import UsageError
+from opstrata.bench.cli import _measuring as options
+from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console
+
+Html = Annotated[Path | None, typer.Option("--html", metavar="PATH", help="Save a page of charts.")]
+Csv = Annotated[Path | None, typer.Option("--csv", metavar="PATH", help="Save the table as CSV.")]
+Markdown = Annotated[
+    Path | None, typer.Option("--markdown", metavar="PATH", help="Save the table as Markdown.")
+]
+Peers = Annotated[bool, typer.Option("--peers", help="Add Liger's kernels, if it is installed.")]
+Dispatch = Annotated[
+    bool, typer.Option("--dispatch", help="Time the cost of a call to an empty op instead.")
+]
+
+
+def bench(
+    ops: Ops = None,
+    model: options.Model = None,
+    shape: options.Shape = None,
+    shapes: options.ShapesFile = None,
+    workload: options.WorkloadFile = None,
+    everything: options.Everything = False,
+    dtypes: Dtypes = None,
+    kernels: Kernels = None,
+    device: Device = None,
+    peers: Peers = False,
+    dispatch: Dispatch = False,
+    load: Load = None,
+    json: Json = None,
+    html: Html = None,
+    csv: Csv = None,
+    markdown: Markdown = None,
+) -> None:
+    """Check each kernel, then time it beside eager torch and torch.compile.
+
+    With no ops or shapes, a CPU takes a short tour of four ops.
+    """
+    from opstrata.bench._benchmark import run_plan
+    from opstrata.bench._files import write_text
+    from opstrata.bench._measure import Lineup
+    from opstrata.bench._plan import make_plan
+    from opstrata.bench._ranks import join_ranks
+    from opstrata.bench._render import page, tables
+
+    inputs = [shapes, workload, None if model is None else Path(model)]
+    options.check_outputs([json, html, csv, markdown], inputs)
+    if dispatch:
+        others = (
+            ops,
+            *inputs,
+            shape,
+            everything,
+            dtypes,
+            kernels,
+            device,
+            peers,
+            html,
+            csv,
+            markdown,
+        )
+        if any(others):
+            raise UsageError("--dispatch times its own empty ops, and takes only --json")
+        _print_dispatch(json)
+        return
+    if html is not None:
+        page.require_plots()
+    choices = options.Choices(
+        ops, load, kernels, dtypes, model, shape, shapes, workload, everything
+    )
+    request = choices.parse()
+    with join_ranks(device) as ranks:
+        plan, lineup = make_plan(request, ranks.device), Lineup(request.kernels, peers=peers)
+        results = run_plan(plan, lineup, ranks, options.show_progress)
+    if ranks.rank:
+        return
+    console.print(str(results), soft_wrap=True)
+    if json is not None:
+        results.save(json)
+    for path, render in (
+        (csv, tables.as_csv),
+        (markdown, tables.as_markdown),
+        (html, page.as_html),
+    ):
+        if path is not None:
+            write_text(path, render(results))
+    raise typer.Exit(0 if results.ok else 1)
+
+
+def _print_dispatch(json: Path | None) -> None:
+    from opstrata.bench import _files
+    from opstrata.bench._dispatch import BASELINE, measure_dispatch
+    from opstrata.bench._render.terminal import aligned
+
+    costs = measure_dispatch()
+    first = [cost for cost in costs if cost.route == BASELINE]
+    table = [["", *(c.form for c in first)], ["", *(c.mode for c in first)]]
+    for route in dict.fromkeys(cost.route for cost in costs):
+        table.append([route, *(f"{c.ratio:.2f}" for c in costs if c.route == route)])
+    table.append([f"{BASELINE}, in ns", *(f"{c.nanoseconds:.0f}" for c in first)])
+    console.print(
+        f"An empty body with three tensors and a float, as a ratio to {BASELINE}.",
+        f"{_files.hardware('cpu')['name']}, torch {_files.versions()['torch']}\n",
+        *aligned(table),
+        sep="\n",
+        soft_wrap=True,
+    )
+    if json is not None:
+        payload = {"hardware": _files.hardware("cpu"), "costs": [asdict(cost) for cost in costs]}
+        _files.save(json, "dispatch", payload)

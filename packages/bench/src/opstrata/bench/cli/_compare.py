@@ -1,0 +1,53 @@
+"""`opstrata compare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opstrata.bench._errors import UsageError
+from opstrata.bench.cli._measuring import check_outputs
+from opstrata.bench.cli._shared import Json, console, errors
+
+Threshold = Annotated[
+    float, typer.Option("--threshold", metavar="PERCENT", help="The slowdown that is tolerated.")
+]
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(help="Results from `opstrata bench --json`.")],
+    new: Annotated[Path, typer.Argument(help="Results of the change under test.")],
+    threshold: Threshold = 10.0,
+    json: Json = None,
+) -> None:
+    """Fail if a kernel became wrong, or slower beyond both the threshold and the noise."""
+    from opstrata.bench import _compare, _files
+    from opstrata.bench._lookup import short_name
+    from opstrata.bench._render.cells import plain
+    from opstrata.bench._results import Results
+
+    if not 0 <= threshold < 1e6:
+        raise UsageError(f"--threshold is a percentage of 0 or more, such as 10; got {threshold}")
+    check_outputs([json], [old, new])
+    before, after = Results.load(old), Results.load(new)
+    found = _compare.compare(before, after, threshold / 100)
+    nothing = ["the two runs have no timed kernel in common"] * (not found.compared)
+    for warning in (*found.warnings, *nothing):
+        errors.print(f"warning: {plain(warning)}", soft_wrap=True)
+    failed = [change for change in found.changes if change.kind in ("slower", "wrong")]
+    for change in (*failed, *(c for c in found.changes if c not in failed)):
+        kind = change.kind.upper() if change in failed else change.kind
+        ratio = change.ratio and f"{change.ratio:.2f}x the time"
+        details = ", ".join(filter(None, [change.kernel, ratio or None, change.note]))
+        line = f"{kind:<9}{short_name(change.op)} {change.dtype} {change.label}: {details}"
+        console.print(plain(line.removesuffix(": ")), soft_wrap=True)
+    console.print(
+        f"Timings compared: {found.compared}. Regressions: {len(failed)} "
+        f"(threshold {threshold:g}%).",
+        soft_wrap=True,
+    )
+    if json is not None:
+        header = {"hardware": after.hardware, "ok": found.ok, "threshold_percent": threshold}
+        _files.save(json, "comparison", {**header, **asdict(found)})
+    raise typer.Exit(0 if found.ok else 1)

@@ -1,0 +1,121 @@
+"""`opstrata info`, `list` and `explain`."""
+
+import os
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opstrata.bench._errors import UsageError
+from opstrata.bench.cli import _measuring as options
+from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console
+
+Platform = Annotated[
+    str | None,
+    typer.Option("--platform", metavar="NAME", help="Answer for h100, mi300x, cuda and so on."),
+]
+Profile = Annotated[
+    Path | None, typer.Option("--profile", metavar="PATH", help="Load this profile first.")
+]
+
+
+def info(device: Device = None, json: Json = None) -> None:
+    """Show the hardware, the versions and the settings that opstrata sees."""
+    from opstrata.bench import _files
+    from opstrata.bench._lookup import find_device
+    from opstrata.bench._render.cells import plain
+    from opstrata.bench._render.terminal import aligned
+
+    hardware = _files.hardware(find_device(device))
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    settings = {name: value for name, value in os.environ.items() if name.startswith("OPSTRATA_")}
+    shown = {**hardware, **_files.versions(), "C++ compiler": compiler or "none found", **settings}
+    rows = []
+    for name, value in shown.items():
+        if name.endswith("_bytes") and value:
+            rows.append([name.removesuffix("_bytes"), f"{value / 2**20:,.0f} MiB"])
+        elif isinstance(value, list):
+            rows.append([name, ("." if name == "arch" else " ").join(map(str, value))])
+        elif value is not None:
+            rows.append([name, plain(value)])
+    console.print(*aligned(rows, left=2), sep="\n", soft_wrap=True)
+    if json is not None:
+        _files.save(
+            json, "info", {"hardware": hardware, "compiler": compiler, "settings": settings}
+        )
+
+
+def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
+    """List the ops, their kernels from the highest priority down, and their shape keys."""
+    from opstrata.bench import _files
+    from opstrata.bench._cases import has_inputs, shape_keys
+    from opstrata.bench._lookup import find_ops, load_modules, short_name
+    from opstrata.bench._render.cells import plain
+    from opstrata.bench._render.terminal import aligned
+
+    load_modules(load or ())
+    listed, rows = [], [["op", "kernels", "shape keys"]]
+    for op in find_ops(ops):
+        keys, schema = list(shape_keys([op])) if has_inputs(op) else [], str(op.signature)
+        listed.append({"op": op.name, "signature": schema, "kernels": [*op.kernels], "keys": keys})
+        rows.append(
+            [short_name(op.name), plain(" ".join(op.kernels)), plain(" ".join(keys) or "-")]
+        )
+    console.print(*aligned(rows, left=3), sep="\n", soft_wrap=True)
+    if json is not None:
+        _files.save(json, "list", {"ops": listed})
+
+
+def explain(
+    ops: Ops = None,
+    platform: Platform = None,
+    dtypes: Dtypes = None,
+    shape: options.Shape = None,
+    model: options.Model = None,
+    profile: Profile = None,
+    device: Device = None,
+    load: Load = None,
+    json: Json = None,
+) -> None:
+    """Show which kernel a call would run, and why each other one would not."""
+    import torch
+
+    from opstrata.bench import _files
+    from opstrata.bench._cases import from_shapes
+    from opstrata.bench._lookup import find_device
+    from opstrata.bench._memory import too_large
+    from opstrata.bench._plan import ops_with_inputs
+    from opstrata.bench._render.cells import plain
+    from opstrata.core import load_profile
+    from opstrata.platforms import use_platform
+
+    request = options.Choices(ops, load, None, dtypes, model, shape).parse()
+    where = find_device(device)
+    cases = [
+        case
+        for op in request.ops or ops_with_inputs()
+        for dtype in request.dtypes or [torch.bfloat16]
+        for case in from_shapes(op, dtype, request.shapes or [{}], request.model)
+    ]
+    answers = []
+    try:
+        with nullcontext() if platform is None else use_platform(platform):
+            if profile is not None:
+                load_profile(profile)
+            for case in cases:
+                # Another platform's shapes may not fit in this one's memory.
+                outline = case.outline if platform not in (None, "cpu") else None
+                if outline is None and (problem := too_large(case, where)):
+                    raise UsageError(problem)
+                found = case.op.explain(**(outline[0] if outline else case.arguments(where)))
+                lines = [str(case), *(f"  {line}" for line in str(found).splitlines())]
+                console.print(*map(plain, lines), sep="\n", soft_wrap=True)
+                facts = {"op": found.op, "case": str(case), "platform": found.platform.name}
+                verdict = {"selected": found.selected, "decided_by": found.decided_by}
+                answers.append({**facts, **verdict, "reasons": dict(found.reasons)})
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from error
+    if json is not None:
+        _files.save(json, "explain", {"explanations": answers})

@@ -1,0 +1,99 @@
+"""`opstrata tune`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opstrata.bench._errors import UsageError
+from opstrata.bench.cli import _measuring as options
+from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console, errors
+
+if TYPE_CHECKING:
+    from opstrata.bench._tune.run import Tuning
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="PATH", help="Where to write the profile.")
+]
+
+
+def tune(
+    ops: Ops = None,
+    output: Output = Path("profile.json"),
+    workload: options.WorkloadFile = None,
+    model: options.Model = None,
+    shape: options.Shape = None,
+    shapes: options.ShapesFile = None,
+    everything: options.Everything = False,
+    dtypes: Dtypes = None,
+    device: Device = None,
+    load: Load = None,
+    json: Json = None,
+) -> None:
+    """Verify and time each kernel, and write the winners as a profile for load_profile().
+
+    Run the same command again to resume after an interruption.
+    """
+    from opstrata.bench._plan import make_plan, ops_with_inputs
+    from opstrata.bench._ranks import join_ranks
+    from opstrata.bench._tune import run
+
+    options.check_outputs([output, json], [shapes, workload, Path(model) if model else None])
+    if output.exists() and not output.is_file():
+        raise UsageError(f"cannot write a profile to {output}; name a file")
+    choices = options.Choices(ops, load, None, dtypes, model, shape, shapes, workload, everything)
+    request = choices.parse()
+    if not request.ops and workload is None:
+        request = replace(request, ops=ops_with_inputs())
+    with join_ranks(device) as ranks:
+        plan = make_plan(request, ranks.device)
+        try:
+            tuning = run.tune(plan, output, ranks, options.show_progress)
+        except KeyboardInterrupt:
+            errors.print("\nInterrupted. Finished cases are kept; run the same command to resume.")
+            raise typer.Exit(130) from None
+    if ranks.rank:
+        return
+    console.print(
+        *_summary(tuning, workload is not None), f"Wrote {output}", sep="\n", soft_wrap=True
+    )
+    if json is not None:
+        tuning.results.save(json)
+    raise typer.Exit(0 if tuning.results.ok else 1)
+
+
+def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
+    from opstrata.bench._lookup import short_name
+    from opstrata.bench._render.cells import duration, machine, plain
+    from opstrata.bench._render.terminal import aligned
+
+    rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
+    for each in tuning.decisions:
+        dtypes = " ".join(dict.fromkeys(dtype for _, dtype in each.format.dtypes))
+        tokens = f"{each.min_tokens}{'+' if each.max_tokens is None else f'-{each.max_tokens}'}"
+        names = [short_name(each.format.op.name), dtypes, tokens, plain(each.kernel or "-")]
+        times = map(duration, (each.before_us, each.after_us))
+        rows.append([*names, each.because, str(each.calls), *times])
+    wrong = {
+        (short_name(case.op), row.name): row.note
+        for case in tuning.results.cases
+        for row in case.rows
+        if row.status == "wrong"
+    }
+    before = sum(each.before_us for each in tuning.decisions)
+    saved = before - sum(each.after_us for each in tuning.decisions)
+    over = "the workload's calls" if has_workload else "one call of each case"
+    return [
+        machine(tuning.results),
+        *[f"Resumed: {tuning.resumed} cases were already done."] * bool(tuning.resumed),
+        "",
+        *aligned(rows, left=5),
+        "",
+        *(plain(f"WRONG {op} {kernel}: {note}") for (op, kernel), note in wrong.items()),
+        *map(plain, tuning.results.notes),
+        f"Over {over}, the profile saves {duration(max(saved, 0))} of {duration(before)} "
+        f"({max(saved, 0) / before:.0%}) in these ops.",
+    ]
