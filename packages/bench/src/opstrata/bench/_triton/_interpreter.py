@@ -30,6 +30,7 @@ class Run:
 
     def __init__(self, memory: Memory, budget: float) -> None:
         self.launches = 0
+        self.is_launching = False
         self.steps = 0  # Programs, plus turns of `for` loops.
         self.remarks: set[str] = set()
         self._memory, self._budget = memory, budget
@@ -120,7 +121,8 @@ def interpret(
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if not warmup:
-            run._launch(kernel, args, kwargs, grid)
+            with patched([(run, "is_launching", True)]):
+                run._launch(kernel, args, kwargs, grid)
 
     tuning = _host.tuning(lambda index, count: index == config % count)
     with _host.lock, contextlib.ExitStack() as stack:

@@ -56,6 +56,20 @@ def verify(
     return Report(tuple(result for job in jobs for result in run_here(job)))
 
 
+def kernels_and_dtypes(
+    op: Any, kernel: str | None, example: Any
+) -> list[tuple[str | None, torch.dtype]]:
+    """What `verify` would check, without running anything."""
+    subject = subject_of(op)
+    arguments = None if example is None else subject.bind(example)
+    claims = [
+        (None if each is None else each.name, variant.dtype)
+        for each in kernels_of(subject, [] if kernel is None else [kernel])
+        for variant in Job(subject, each, torch.device("cpu"), example=arguments).variants()
+    ]
+    return list(dict.fromkeys(claims))
+
+
 def run_here(job: Job) -> list[Result]:
     with torch.inference_mode(False):
         return results_of(job, [event for event in run_job(job) if isinstance(event, Finished)])

@@ -56,10 +56,8 @@ class ExampleInputs(InputGenerator):
             is_rows = first is not None and dim == 0 and len(tensors[path]) == len(first)
             is_rows &= any(self._keys.get((other, 0)) == key for other in structured)
             is_width = dim == tensors[path].ndim - 1 and dim > 0 and path not in structured
-            if (
-                (indexed
-                and not (is_rows or is_width or tensors[path].ndim == 1))
-                or (path in structured and not is_rows)
+            if (indexed and not (is_rows or is_width or tensors[path].ndim == 1)) or (
+                path in structured and not is_rows
             ):
                 self._least[key] = self.shape[key]
 

@@ -90,24 +90,25 @@ class Job:
                 for dtype in own or usual[: 1 if index and not self.dtypes else None]
             )
 
-    def inputs(self, variant: Variant) -> Inputs:
+    def inputs(self, variant: Variant, shapes: Sequence[Mapping[str, Any]] = ()) -> Inputs:
         generator = functools.partial(self._generator, variant)
-        shapes: Sequence[Mapping[str, Any]]
+        shapes = shapes or self._shapes(variant)
+        return Inputs(self.subject, generator, shapes, variant.signature, self.seed)
+
+    def _shapes(self, variant: Variant) -> Sequence[Mapping[str, Any]]:
         if self.calls:
-            shapes = [
+            return [
                 {"call": i} for i, (dtype, _) in enumerate(self.calls) if dtype == variant.dtype
             ]
-        elif isinstance(first := generator(0), ExampleInputs):
-            shapes = [first.shape]
-        else:
-            assert self.subject.op is not None
-            try:
-                shapes = shapes_for(self.subject.op) or [{}]
-            except UsageError:
-                if not _has_defaults(first):
-                    raise
-                shapes = [{}]
-        return Inputs(self.subject, generator, shapes, variant.signature, self.seed)
+        if isinstance(generator := self._generator(variant, 0), ExampleInputs):
+            return [generator.shape]
+        assert self.subject.op is not None
+        try:
+            return shapes_for(self.subject.op) or [{}]
+        except UsageError:
+            if _has_defaults(generator):
+                return [{}]
+            raise
 
     def _generator(self, variant: Variant, draw: int) -> InputGenerator:
         if self.calls:

@@ -47,6 +47,8 @@ class Poisoning(TorchFunctionMode):
             self.guarded.append(allocate(result, result.stride(), self._poison))
             result = self.guarded[-1].tensor.detach()
         else:
-            result.untyped_storage().fill_(self._poison)
+            result.new_empty(0, dtype=torch.uint8).set_(result.untyped_storage()).fill_(
+                self._poison
+            )
         self._made.append(result)
         return result

@@ -73,7 +73,9 @@ class Result:
             outcome += f" case{'s' * (failed + self.passed != 1)}, {self.ran_on}"
             outcome += f"; {declined} not run" * bool(declined)
         format_ = f" ({self.format})" if self.format else ""
-        return f"{short_name(self.op)} {self.kernel} {self.dtype}{format_}: {outcome}"
+        return (
+            f"{short_name(self.op)} {self.kernel} {self.dtype}{format_}".rstrip() + f": {outcome}"
+        )
 
 
 @dataclass(frozen=True)

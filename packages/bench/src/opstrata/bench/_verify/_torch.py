@@ -59,3 +59,8 @@ def aot_eager(graph: Any, inputs: Any) -> Any:
 def forget_compiled(function: Any) -> None:
     """torch.compiler.reset would also drop the user's compiled code."""
     torch._C._dynamo.eval_frame.reset_code(function.__code__)
+
+
+def import_compiler() -> None:
+    """It takes seconds, which a process that forks should spend once and not in each child."""
+    import torch._dynamo  # noqa: F401

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from opstrata.bench._errors import UsageError
-from opstrata.bench.cli import _bench, _compare, _inspect, _tune
+from opstrata.bench.cli import _bench, _compare, _compile, _inspect, _tune, _verify
 from opstrata.bench.cli._shared import errors
 
 app = typer.Typer(
@@ -28,6 +28,8 @@ def _group() -> None:
 app.command("info")(_inspect.info)
 app.command("list")(_inspect.list_)
 app.command("explain")(_inspect.explain)
+app.command("verify")(_verify.verify)
+app.command("compile")(_compile.compile_)
 app.command("bench")(_bench.bench)
 app.command("tune")(_tune.tune)
 app.command("compare")(_compare.compare)

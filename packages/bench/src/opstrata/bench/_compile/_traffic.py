@@ -1,0 +1,87 @@
+"""Count the bytes that a call moves, by interpreting it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from opstrata.bench import _triton
+from opstrata.bench._compile._report import Traffic
+from opstrata.bench._verify import _torch
+from opstrata.bench._verify._case import Case
+from opstrata.bench._verify._inputs import Inputs
+from opstrata.bench._verify._tensors import distinct, tensors_of
+from opstrata.core import Kernel
+from opstrata.platforms import get_platform
+
+_MAX_ELEMENTS = 2**21
+_MAX_STEPS = 1500
+
+
+def count_traffic(
+    kernel: Kernel, inputs: Inputs, index: int, target: str, elements: Callable[[Case], int]
+) -> Traffic | None:
+    """At the shape `index`, or as near to it as can be interpreted. None if nowhere near can."""
+    case: Case | None = inputs.standard(index)
+    while case is not None:
+        try:
+            if elements(case) <= _MAX_ELEMENTS:
+                return _count(kernel, inputs, case, target)
+        except _triton.OverBudget:
+            pass
+        except Exception:  # `opstrata verify` is what explains a kernel that does not run.
+            return None
+        case = _halved(case)
+    return None
+
+
+def _halved(case: Case) -> Case | None:
+    """Rows go first, because their width decides how a kernel reads them."""
+    sizes = dict(case.sizes)
+    rows = "tokens" if "tokens" in sizes else next(iter(sizes), "")
+    if sizes.get(rows, 0) > 8:
+        return case.resized(**{rows: max(sizes[rows] // 4, 8)})
+    key = max(sizes, key=sizes.__getitem__, default=None)
+    if key is None or sizes[key] <= 256:
+        return None
+    return case.resized(**{key: -(-sizes[key] // 256) * 128})
+
+
+def _count(kernel: Kernel, inputs: Inputs, case: Case, target: str) -> Traffic | None:
+    subject, arguments = inputs.subject, inputs.make(case)
+    platform = _triton.TARGETS[target]
+    interpreter = _triton.interpret(
+        arguments, platform=platform, budget=_MAX_STEPS, count_bytes=True
+    )
+    with torch.no_grad(), interpreter as run:
+        if kernel.rejects(arguments, get_platform()) is not None:
+            return None
+        with _TorchBytes(lambda: run.is_launching) as others:
+            returned = subject.call(kernel.function, arguments)
+    cost = inputs.hooks.cost(arguments)
+    least = cost.bytes if cost else _bytes(arguments) + _bytes(subject.results(returned, arguments))
+    shape = {**inputs.shapes[case.shape], **dict(case.sizes)}
+    moved, requested = run.bytes_moved + others.total, run.bytes_requested + others.total
+    return Traffic(moved, requested, least, shape) if least else None
+
+
+def _bytes(values: Mapping[str, Any]) -> int:
+    return sum(distinct(tensor, tensor.stride()).nbytes for tensor in tensors_of(values).values())
+
+
+class _TorchBytes(_torch.DispatchMode):
+    """What the launcher moves with torch, as in `.contiguous()` and `torch.zeros`."""
+
+    def __init__(self, is_launching: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_launching = is_launching
+        self.total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if not (func.is_view or "empty" in name or name == "_unsafe_view" or self._is_launching()):
+            only_writes = name.endswith("_like") or name.startswith(
+                ("new_", "zero_", "fill_", "copy_")
+            )
+            self.total += _bytes({"read": args[only_writes:], "written": result})
+        return result
