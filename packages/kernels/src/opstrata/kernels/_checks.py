@@ -38,8 +38,8 @@ def expect(
         return
     if len(sizes) != len(shape):
         refuse_shape(op, name, tensor, spelled(shape))
-    for size, wanted_size in zip(sizes, shape, strict=True):
-        if type(wanted_size) is not str and size != wanted_size:
+    for dim, size in enumerate(shape):
+        if type(size) is not str and size != sizes[dim]:
             refuse_shape(op, name, tensor, spelled(shape))
 
 

@@ -1,6 +1,6 @@
 """Inputs, shapes and costs of rope."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ class RopeInputs(Inputs):
 
     def fixed_arguments(self) -> Collection[str]:
         return ("cos_sin_cache",)
+
+    def size_limits(self) -> Mapping[str, int]:
+        return {"head_size": 576, "query_heads": 256, "kv_heads": 256}
 
     def peers(self, arguments: Arguments) -> dict[str, Callable[..., Any]]:
         apply = self.liger("rope", "LigerRopeFunction")

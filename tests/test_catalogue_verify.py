@@ -1,0 +1,77 @@
+"""Every kernel of the catalogue passes `verify`, in every dtype and format that it claims."""
+
+import itertools
+
+import pytest
+
+from opstrata import kernels
+from opstrata.bench._verify import verify
+from opstrata.core import Op
+from opstrata.platforms import get_platform
+from opstrata.signatures import get_standard_shapes
+
+OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
+KERNELS = [(name, kernel) for name, op in OPS.items() for kernel in list(op.kernels)[:-1]]
+ON_GPU = [(name, kernel) for name, kernel in KERNELS if kernel != "inductor"]
+GPU = pytest.mark.gpu
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+
+OPTIONS = {
+    "rms_norm": "+eps=0.5 +weight_offset=1.0 +cast_before_weight=True",
+    "fused_add_rms_norm": "+eps=0.5 +weight_offset=1.0 +cast_before_weight=True",
+    "gelu_and_mul": "+approximate=tanh",
+    "rope": "+interleaved=True",
+    "softmax": "+temperature=0.1",
+    "quantize_fp8": "+group_size=48",
+    "paged_attention": "+window=550 +soft_cap=1.5",
+}
+
+
+def passed(report):
+    """The dtypes and formats that ran."""
+    assert not report.failures, report
+    return {(result.dtype, result.format) for result in report.results if result.passed}
+
+
+def require_support(name, kernel, device):
+    if device != "cpu" and (
+        reason := OPS[name].kernels[kernel].platform.rejects(get_platform(device))
+    ):
+        pytest.skip(reason)
+
+
+@on_both
+@pytest.mark.parametrize(("name", "kernel"), ON_GPU)
+def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
+    require_support(name, kernel, device)
+    formats = OPS[name].kernels[kernel].formats
+    cases = [f"shape#{n}" for n in range(len(get_standard_shapes("opstrata", name)))]
+    if kernel == "triton":
+        cases[-1] += f" {OPTIONS.get(name, '')}"
+        cases.append("all:strided")
+    ran = set()
+    for case, number in itertools.product(cases, range(len(formats))):
+        ran |= passed(verify(name, kernel, device=device, case=f"{case} format#{number}"))
+    # torch declines the mixed scales that the last format of scaled_mm stands for.
+    assert len({format_ or dtype for dtype, format_ in ran}) == len(formats) - (kernel == "torch")
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "write_kv_cache"])
+def test_some_pass_every_case_in_float16(name):
+    assert passed(verify(name, "triton", device="cpu", dtype="float16"))
+
+
+@pytest.mark.parametrize("name", [name for name, kernel in KERNELS if kernel == "inductor"])
+def test_each_reference_gives_a_tuned_cpu_kernel(name):
+    assert passed(verify(name, "inductor", device="cpu", dtype="bfloat16", case="shape#0"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "kernel", "device"),
+    [(*each, "cpu") for each in KERNELS]
+    + [pytest.param(*each, "cuda", marks=GPU) for each in ON_GPU],
+)
+def test_every_case_passes_in_every_dtype_and_format(name, kernel, device):
+    require_support(name, kernel, device)
+    assert passed(verify(name, kernel, device=device))
