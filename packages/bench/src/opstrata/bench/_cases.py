@@ -60,14 +60,15 @@ class Case:
         try:
             arguments = self.arguments(torch.device("meta"))
             return arguments, self.op.overload(**arguments)
-        except UsageError as error:
-            if "meta" not in str(error).lower():
-                raise
         except Exception as error:
-            if "overflow" in str(error).lower():
+            text = f"{error} {error.__cause__}".lower()
+            if "overflow" in text:
                 raise UsageError(f"{self} needs more than 2^63 bytes of memory") from error
-            if isinstance(error, ValueError | TypeError):
-                raise UsageError(f"{self}: {first_line(error)}") from error
+            if isinstance(error, ValueError | TypeError) and "meta" not in text:
+                told = (
+                    str(error) if isinstance(error, UsageError) else f"{self}: {first_line(error)}"
+                )
+                raise UsageError(told) from error
         return None
 
     def cost(self, arguments: Mapping[str, Any], result: Any) -> Cost:

@@ -1,6 +1,6 @@
 """Verify the candidates, time them, and write the profile."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from opstrata.bench._results import CaseResult, Results
 from opstrata.bench._tune.decide import Decision, Format, decide
 from opstrata.bench._tune.journal import Journal, code_digest
 from opstrata.bench._verify import verify
+
+_PLAIN = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,12 @@ def _measure(case: Case, device: torch.device, verdict: Callable[[Case, str], st
 def _first_failure(case: Case, kernel: str, device: torch.device) -> str:
     """A profile sends shapes to its winner that were never timed, so it must pass hard inputs."""
     with torch.inference_mode(False):
-        example = None if has_inputs(case.op) else case.arguments(device)
-        report = verify(case.op, kernel, example=example, device=device)
-    failures: Sequence[object] = report.failures
-    return " ".join(str(failures[0]).split()) if failures else ""
+        if has_inputs(case.op):
+            dtype = case.dtype if case.dtype in _PLAIN else None
+            report = verify(case.op, kernel, dtype=dtype, device=device)
+        else:
+            report = verify(case.op, kernel, example=case.arguments(device), device=device)
+    return next((f"{f.message} (again: {f.command})" for f in report.failures), "")
 
 
 def _format(case: Case, device: torch.device) -> Format:

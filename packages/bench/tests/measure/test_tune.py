@@ -1,0 +1,129 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from opstrata.bench import Results, _files, _measure
+from opstrata.bench._ranks import Ranks
+from opstrata.bench._results import Timing
+from opstrata.bench._timing import Times
+from opstrata.bench._tune import run as tuning
+from opstrata.bench._tune.journal import Journal
+from opstrata.core import get_op, load_profile
+
+verify_once = functools.cache(tuning.verify)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Replaces the timer: `clock.times(kernel, tokens)` gives the median, +- `clock.spread`."""
+
+    def timed(contenders, arguments, moved, device):
+        x, timings = arguments["x"], []
+        timed.seen.append(x.numel() // x.shape[-1])
+        for contender in contenders:
+            with contender.context():
+                name = contender.bind(arguments).func.explain(**arguments).selected
+            time = timed.times(name, timed.seen[-1])
+            low, high = time * (1 - timed.spread), time * (1 + timed.spread)
+            timings.append(Timing(time, low, high, low, 9))
+        return Times(timings, 1.0, {})
+
+    timed.seen, timed.spread = [], 0.01
+    monkeypatch.setattr(_measure, "time_contenders", timed)
+    monkeypatch.setattr(tuning, "verify", verify_once)
+    return timed
+
+
+def rules(path="profile.json"):
+    found = json.loads(Path(path).read_text())["rules"]
+    return [(rule["kernel"], rule["min_tokens"], rule["max_tokens"]) for rule in found]
+
+
+def test_each_range_gets_its_winner_and_the_saving_is_weighted_by_calls(cli, clock, samples):
+    clock.times = lambda kernel, tokens: {"usual": 10, "other": 6 * tokens, "reference": 50}[kernel]
+    run = cli("tune --workload", samples / "workload-v1.json")
+    assert (run.code, rules()) == (0, [("other", 0, 10), ("usual", 11, None)])
+    assert "saves 4.00 ms of 10.1 ms (40%)" in run.out  # 1000 calls at 10 - 6, of 1010 at 10.
+    assert [path.name for path in Path().iterdir()] == ["profile.json"]
+
+    load_profile("profile.json")
+    scale = get_op("measured::scale")
+    assert [scale.explain(torch.ones(2, n, 8)).selected for n in (5, 6)] == ["other", "usual"]
+    assert "by the profile" in cli("explain scale --dtype float32 --profile profile.json").out
+
+
+@pytest.mark.parametrize(("other", "spread"), [(9.8, 0.001), (8.0, 0.2)])
+def test_a_difference_within_the_noise_keeps_the_default(cli, clock, other, spread):
+    clock.times, clock.spread = lambda kernel, _: other if kernel == "other" else 10, spread
+    assert "saves 0.00 us" in cli("tune scale").out
+    assert rules() == [("usual", 0, None)]
+
+
+def test_a_wrong_kernel_never_wins_even_if_it_is_right_on_the_timed_cases(cli, clock):
+    clock.times = lambda kernel, _: {"ignores_factor": 1, "reference": 5}.get(kernel, 50)
+    run = cli("tune buggy")
+    assert (run.code, rules()) == (1, [("reference", 0, None)])
+    assert "WRONG measured::buggy ignores_factor" in run.out
+
+
+def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(
+    cli, clock, monkeypatch
+):
+    clock.times = lambda kernel, tokens: 1 if kernel == "other" else 10
+    Path("profile.json").write_text("old")
+    line = "tune scale --shape tokens=1,20,300,4000"
+    monkeypatch.setenv("ACME_STOP_AT", "300x8")
+    assert (cli(line).code, Path("profile.json").read_text()) == (130, "old")
+    monkeypatch.delenv("ACME_STOP_AT")
+    assert "2 cases were already done" in cli(line).out
+    assert (clock.seen, rules()) == ([1, 20, 300, 4000], [("other", 0, None)])
+
+
+def test_work_from_other_software_is_not_resumed(cli, clock, monkeypatch):
+    clock.times = lambda kernel, tokens: 1
+    monkeypatch.setenv("ACME_STOP_AT", "300x8")
+    cli("tune scale --shape tokens=1,300")
+    journal = Path("profile.json.partial")
+    journal.write_text(journal.read_text().replace(torch.__version__, "1.0"))
+    cli("tune scale --shape tokens=1")
+    assert clock.seen == [1, 1]
+
+
+def test_a_version_1_journal_opens_and_a_damaged_one_says_what_to_do(cli, samples, monkeypatch):
+    text = (samples / "journal-v1.json").read_text()
+    Path("profile.json.partial").write_text(text)
+    monkeypatch.setattr(_files, "hardware", lambda device: json.loads(text)["hardware"])
+    monkeypatch.setattr(_files, "versions", lambda: json.loads(text)["versions"])
+    journal = Journal(Path("profile.json"), Ranks(torch.device("cpu")))
+    assert [case.label for case in journal.cases.values()] == ["tokens=1 hidden=8"]
+    assert list(journal.verdicts.values()) == ["", ""]
+    Path("profile.json.partial").write_text("{")
+    assert "Delete it to tune from the start" in cli("tune scale").err
+
+
+@pytest.mark.parametrize("command", ["tune", pytest.param("bench", marks=pytest.mark.exhaustive)])
+def test_two_ranks_share_the_cases_and_write_one_file(command, acme, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = f"{command} scale --shape tokens=1,2,3 --device cpu --json out.json".split()
+    done = subprocess.run(
+        [*torchrun, *loopback, "-m", "opstrata.bench", *options, "--load", acme],
+        cwd=tmp_path,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    cases = Results.load(tmp_path / "out.json").cases
+    assert [case.tokens for case in cases] == [1, 2, 3]
+    assert all(case.row("usual").timing and case.row("other").timing for case in cases)
+    assert [done.stderr.count(f"[{step}]") for step in ("1/2", "2/2", "1/1")] == [1, 1, 1]
+    assert done.stdout.count("threads") == 1
+    assert len(list(tmp_path.iterdir())) == (2 if command == "tune" else 1)
