@@ -31,7 +31,6 @@ def kernel_tests(op: Any, kernel: str | None = None, *, example: Any = None) -> 
     claims = kernels_and_dtypes(op, kernel, example)
     ids = [f"{name or 'overload'}-{str(dtype).removeprefix('torch.')}" for name, dtype in claims]
 
-    @pytest.mark.parametrize(("name", "dtype"), claims, ids=ids)
     def test(name: str | None, dtype: Any, pytestconfig: pytest.Config) -> None:
         # The options are absent where the plugin is imported but not installed.
         device = pytestconfig.getoption("--opstrata-device", None)
@@ -42,4 +41,7 @@ def kernel_tests(op: Any, kernel: str | None = None, *, example: Any = None) -> 
         if report.not_checked:
             pytest.skip(str(report.results[0]))
 
-    return test
+    parametrized: Callable[..., None] = pytest.mark.parametrize(("name", "dtype"), claims, ids=ids)(
+        test
+    )
+    return parametrized

@@ -15,7 +15,7 @@ from opstrata.core import Kernel
 from opstrata.platforms import get_platform
 
 _MAX_ELEMENTS = 2**21
-_MAX_STEPS = 1500
+_MAX_WORK = 80_000
 
 
 def count_traffic(
@@ -51,7 +51,7 @@ def _count(kernel: Kernel, inputs: Inputs, case: Case, target: str) -> Traffic |
     subject, arguments = inputs.subject, inputs.make(case)
     platform = _triton.TARGETS[target]
     interpreter = _triton.interpret(
-        arguments, platform=platform, budget=_MAX_STEPS, count_bytes=True
+        arguments, platform=platform, budget=_MAX_WORK, count_bytes=True
     )
     with torch.no_grad(), interpreter as run:
         if kernel.rejects(arguments, get_platform()) is not None:

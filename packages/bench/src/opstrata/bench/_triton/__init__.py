@@ -1,7 +1,7 @@
 """Run and build Triton kernels with no GPU.
 
 Triton has no public way to do either, so this folder, and no other, uses its private names.
-`interpret` and `cross_compile` exist only where Triton is `AVAILABLE`.
+The functions exist only where Triton is `AVAILABLE`.
 """
 
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ AVAILABLE = find_spec("triton") is not None
 if AVAILABLE:
     from opstrata.bench._triton._compiler import cross_compile
     from opstrata.bench._triton._interpreter import interpret
+    from opstrata.bench._triton._meter import work_done
 
 __all__ = [
     "AVAILABLE",
@@ -23,4 +24,5 @@ __all__ = [
     "OverBudget",
     "cross_compile",
     "interpret",
+    "work_done",
 ]

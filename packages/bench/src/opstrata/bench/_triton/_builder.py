@@ -56,6 +56,7 @@ def _constant(type_: Any) -> Callable[..., Any]:
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     memory: Memory
     remarks: set[str]
+    undefined: float
 
     get_bf16 = _constant(tl.bfloat16)
     get_fp8e4nv = _constant(tl.float8e4nv)
@@ -123,7 +124,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         else:
             if active.size < lanes.size:
                 self.remarks.add(UNDEFINED)
-            filler = holding(np.array([np.nan if type_.is_floating() else 0]), type_)
+            filler = holding(np.array([self.undefined if type_.is_floating() else 0]), type_)
             result = np.full(lanes.shape, filler.data[0], dtype)
         result[lanes] = self._read(active, dtype)
         return Handle(result, type_)

@@ -1,10 +1,9 @@
 """Run an unmodified launcher on CPU tensors, with each access checked."""
 
 import contextlib
-import itertools
 import math
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from opstrata.bench._triton import _host
 from opstrata.bench._triton._builder import Handle, Unsupported
 from opstrata.bench._triton._language import is_kernel_frame, language, scalar, translated
 from opstrata.bench._triton._memory import Memory
+from opstrata.bench._triton._meter import work_done
 from opstrata.bench._triton._patching import patched
 from opstrata.bench._triton._records import KernelFault, OverBudget
 from opstrata.platforms import Platform, get_platform, use_platform
@@ -28,12 +28,12 @@ from opstrata.platforms import Platform, get_platform, use_platform
 class Run:
     """What the launches of one `interpret` block did."""
 
-    def __init__(self, memory: Memory, budget: float) -> None:
+    def __init__(self, memory: Memory, budget: float, undefined: float) -> None:
         self.launches = 0
         self.is_launching = False
-        self.steps = 0  # Programs, plus turns of `for` loops.
         self.remarks: set[str] = set()
-        self._memory, self._budget = memory, budget
+        self._memory, self._budget, self._undefined = memory, budget, undefined
+        self._start = work_done()
 
     @property
     def bytes_moved(self) -> int:
@@ -44,10 +44,16 @@ class Run:
     def bytes_requested(self) -> int:
         return self._memory.requested
 
-    def _spend(self, steps: int) -> None:
-        self.steps += steps
-        if self.steps > self._budget:
+    def _check_budget(self, times: int = 1, ahead: float = 0) -> None:
+        if work_done() - self._start + ahead > times * self._budget:
             raise OverBudget
+
+    def _paced(self, items: Iterable[Any], count: int) -> Iterator[Any]:
+        """Gives up as soon as the pace so far shows that the rest is over the budget."""
+        start = work_done()
+        for done, item in enumerate(items):
+            self._check_budget(ahead=(count - done) * ((work_done() - start) / done if done else 1))
+            yield item
 
     def _launch(self, kernel: Any, args: Any, kwargs: dict[str, Any], grid: Any) -> None:
         for hook in kernel.pre_run_hooks:
@@ -59,14 +65,14 @@ class Run:
         if problem := _host.grid_problem(grid, get_platform("cpu")):
             raise KernelFault("launch limit", f"{kernel.__name__}: {problem}")
         self.launches += 1
-        self._spend(math.prod(grid))
         self._memory.start_launch()
         sizes = (*grid, 1, 1)[:3]
-        with language(memory=self._memory, remarks=self.remarks, spend=self._spend) as builder:
+        state = {"memory": self._memory, "remarks": self.remarks, "undefined": self._undefined}
+        with language(**state, paced=self._paced, check_budget=self._check_budget) as builder:
             function = translated(kernel)
             arguments = {p.name: self._argument(p, bound.arguments[p.name]) for p in kernel.params}
             builder.set_grid_dim(*sizes)
-            for program in itertools.product(*map(range, sizes)):
+            for program in self._paced(np.ndindex(*sizes), math.prod(sizes)):
                 builder.set_grid_idx(*program)
                 self._memory.start_program()
                 try:
@@ -109,15 +115,17 @@ def interpret(
     platform: Platform | str | None = "h100",
     budget: float = math.inf,
     config: int = 0,
+    undefined: float = math.nan,
     count_bytes: bool = False,
 ) -> Iterator[Run]:
     """Within the block, each Triton launch runs on the CPU. A bad access raises KernelFault.
 
     The tensors in `arguments` may be touched only at their own elements, and written only if
     `writable` names them or is None. The launcher sees `platform` as its GPU, unless that is None.
-    More than `budget` steps raise OverBudget. `config` picks among an autotuner's configs.
+    More than `budget` units of work raise OverBudget. `config` picks among an autotuner's configs.
+    A masked load with no `other` fills its float lanes with `undefined`.
     """
-    run = Run(Memory(arguments or {}, writable, count_bytes), budget)
+    run = Run(Memory(arguments or {}, writable, count_bytes), budget, undefined)
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if not warmup:

@@ -16,13 +16,14 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
-from opstrata.bench._triton import _reductions
+from opstrata.bench._triton import _meter, _reductions
 from opstrata.bench._triton._builder import Builder, holding, numbers, numpy_dtype
 from opstrata.bench._triton._libdevice import twin
 from opstrata.bench._triton._patching import Patch, patched
 from opstrata.bench._triton._records import KernelFault
 
-_MAX_TURNS = 20_000
+# A loop over small tensors may overrun its budget this many times, to show that it never ends.
+_PATIENCE = 100
 _semantic = stock.interpreter_semantic
 _translated: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -126,8 +127,13 @@ def _negated(value: Any) -> Any:
 
 
 def _turns() -> Iterator[int]:
-    yield from range(_MAX_TURNS)
-    raise KernelFault("hang", f"a while loop is still running after {_MAX_TURNS} turns")
+    """A loop that works through its tensors needs no more turns than they have elements."""
+    builder = stock.interpreter_builder
+    most = 500 + builder.memory.largest()
+    for turn in range(most):
+        yield turn
+        builder.check_budget(_PATIENCE if most < 10_000 else 1)
+    raise KernelFault("hang", f"a while loop is still running after {most} turns")
 
 
 def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
@@ -136,8 +142,9 @@ def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) ->
     bounds = [_semantic.to_tensor(bound) for bound in (*given, 1 if step is None else step)]
     type_ = functools.reduce(_semantic.integer_promote_impl, (bound.dtype for bound in bounds))
     indices = range(*bounds)
-    stock.interpreter_builder.spend(len(indices))
-    return (scalar(index, type_) for index in indices)
+    return (
+        scalar(index, type_) for index in stock.interpreter_builder.paced(indices, len(indices))
+    )
 
 
 def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -214,6 +221,7 @@ def _patches() -> list[Patch]:
     ]
     return [
         *recorded,
+        *_meter.PATCHES,
         *((module, name, value) for module in (tl, tl.core) for name, value in mended.items()),
         *(
             (module, name, twin(name))

@@ -89,6 +89,10 @@ class Memory:
         address = storage.data_ptr() + tensor.storage_offset() * tensor.element_size()
         return self._tags[storage.data_ptr()] << _TAG | int(address)
 
+    def largest(self) -> int:
+        """The most elements that any one tensor has."""
+        return max((view.size for each in self._allocations for view in each.views), default=0)
+
     def start_launch(self) -> None:
         self._first_of_launch = self._program + 1
         for allocation in self._allocations:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 TARGETS = {"sm_80": "a100", "sm_90": "h100", "sm_100": "b200", "gfx942": "mi300x"}
 TF32 = "tl.dot on float32 ran exactly here, and uses tf32 on a GPU unless input_precision='ieee'"
-UNDEFINED = "a masked tl.load without other= leaves its lanes undefined, which here means NaN"
+UNDEFINED = "a masked tl.load without other= leaves its lanes undefined"
 
 
 class KernelFault(Exception):

@@ -67,14 +67,14 @@ class Call:
             )
         self.arguments = map_tensors(lambda path, _: self._placed[path].tensor, values)
 
-    def run(self, budget: float = math.inf) -> dict[str, Any]:
+    def run(self, budget: float, undefined: float = math.nan) -> dict[str, Any]:
         """The kernel's results. Raises Failed if it raised or wrote where it must not."""
         target = self._target
         self._fresh = Poisoning(self.poison, guards=not target.interpreted)
+        options = {"budget": budget, "config": self._choice // len(POISONS), "undefined": undefined}
         try:
-            with torch.no_grad(), self._fresh:
-                with target.surroundings(self.arguments, budget, self._choice // len(POISONS)):
-                    returned = target.run(self.arguments)
+            with torch.no_grad(), self._fresh, target.surroundings(self.arguments, **options):
+                returned = target.run(self.arguments)
             if target.device.type != "cpu":
                 torch.accelerator.synchronize(target.device)
         except Exception as error:
@@ -84,7 +84,7 @@ class Call:
         return target.subject.results(returned, self.arguments)
 
     def breaches(self, results: Results, native: Results, passed_on: set[str]) -> Iterator[Fault]:
-        """Aliasing, and differences from the fake. `passed_on` are inputs that the reference returns."""
+        """Aliasing, and differences from the fake. The reference returns `passed_on` uncopied."""
         subject = self._target.subject
         inputs = tensors_of(self.arguments)
         outputs = {n: t for n, t in tensors_of(results).items() if n not in inputs and t.numel()}
@@ -156,7 +156,7 @@ def explained(error: Exception, target: Target) -> Exception:
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if target.stand_in is not None and (isinstance(error, ImportError) or _NEEDS_GPU.search(text)):
         return Declined(f"needs a real GPU ({text:.120})")
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in text:
         return Declined("ran out of memory")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_library(f.filename)]
     place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""

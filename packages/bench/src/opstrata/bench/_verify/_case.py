@@ -55,8 +55,11 @@ class Case:
         """Spreads arbitrary choices over the cases, the same way in every process."""
         return zlib.crc32(str(self).encode())
 
-    def resized(self, **sizes: int) -> "Case":
+    def resized(self, /, **sizes: int) -> "Case":
         return replace(self, sizes=tuple({**dict(self.sizes), **sizes}.items()))
+
+    def opting(self, /, **options: Any) -> "Case":
+        return replace(self, options=tuple({**dict(self.options), **options}.items()))
 
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)

@@ -20,8 +20,6 @@ from opstrata.bench._verify._values import ORDINARY, special_in
 from opstrata.bench._verify._verdict import Expectation, Results
 
 TOO_SLOW = "too large to interpret"
-# Programs plus turns of loops, each of which takes a millisecond or two.
-_STEPS, _STEPS_IF_GROWN = 12_000, 1_200
 _REFERENCE_OPS_IF_GROWN = 3_000
 
 Expected = Expectation | RoughExpectation
@@ -35,13 +33,15 @@ class Checker:
     """`check` returns if the case passes, and raises Failed, Declined or Invalid if not."""
 
     def __init__(self, target: Target, inputs: Inputs) -> None:
+        self._budget = 0
         self._target, self._inputs = target, inputs
         self._expected: dict[str, tuple[dict[str, Any], Expected]] = {}
         self._refused_ranks: set[str | None] = set()
         self.described, self.elements = "", 0  # Of the latest case.
         self.remarks: set[str] = set()
 
-    def check(self, case: Case) -> None:
+    def check(self, case: Case, budget: int) -> None:
+        self._budget = budget
         if case.check == "graph" and self._target.device.type != "cuda":
             raise Invalid
         values, _ = self._expect(case)
@@ -88,7 +88,7 @@ class Checker:
     def _own_result(self, arguments: Mapping[str, Any]) -> Any:
         """A bare overload is compared with its own result on the example's layout."""
         try:
-            with self._target.surroundings(arguments, _STEPS):
+            with self._target.surroundings(arguments, budget=self._budget):
                 returned = self._target.run(arguments)
         except OverBudget:
             raise Declined(TOO_SLOW) from None
@@ -100,7 +100,7 @@ class Checker:
         if case.rank in self._refused_ranks:
             raise Declined(f"raises for a {case.rank} input, which the generator never gives")
         try:
-            results = call.run(_STEPS_IF_GROWN if case.grown else _STEPS)
+            results = call.run(self._budget)
         except OverBudget:
             raise Declined(TOO_SLOW) from None
         except Failed as failure:
@@ -110,10 +110,31 @@ class Checker:
         finally:
             self.remarks |= self._target.remarks
         _, expected = self._expect(case)
-        self._judge(case, results, call.poison)
+        try:
+            self._judge(case, results, call.poison)
+        except Failed as failure:
+            raise Failed(self._diagnosed(case, call, failure.fault)) from None
         for fault in call.breaches(results, expected.native, expected.returned_inputs):
             raise Failed(fault)
         return results
+
+    def _diagnosed(self, case: Case, call: Call, fault: Fault) -> Fault:
+        """Run again with other contents in what is undefined, to see whether that was the cause."""
+        undefined = UNDEFINED in self._target.remarks
+        if not (undefined or fault.kind == "unwritten output") or case.check == "state":
+            return fault
+        values = self._expect(case)[0]
+        again = Call(self._target, values, self._inputs.layouts(case, values), case.digest ^ 1)
+        try:
+            self._judge(case, again.run(self._budget, undefined=0.0), again.poison)
+        except Failed as failure:
+            return (
+                failure.fault if fault.kind == "unwritten output" != failure.fault.kind else fault
+            )
+        except (Declined, OverBudget):
+            return fault
+        cause = f"{UNDEFINED}, or it reads memory that it never wrote"
+        return Fault("undefined values", f"{fault.message}; {cause}") if undefined else fault
 
     def _excuse(self, case: Case, call: Call) -> None:
         """A kernel may raise for a call that nothing shows the op to take."""
@@ -138,10 +159,7 @@ class Checker:
         ordinary &= all(layout != "broadcast" for _, layout in case.layouts)
         judged = self._well_defined(case, expected.native)
         if fault := expected.judge(results, ordinary=ordinary, judged=judged, poison=poison):
-            hint = f"; {UNDEFINED}" * (
-                UNDEFINED in self._target.remarks and " is nan" in fault.message
-            )
-            raise Failed(Fault(fault.kind, fault.message + hint))
+            raise Failed(fault)
 
     def _well_defined(self, case: Case, native: Results) -> dict[str, Tensor] | None:
         """Where an infinity or NaN that the op never claimed to take leaves one right answer."""
@@ -200,8 +218,12 @@ class Checker:
             try:
                 results = self._run(later, call)
             except Failed as failure:
-                self._run(later, Call(self._target, self._expect(later)[0], {}))
-                message = f"on a later call with the same tensors, {failure.fault.message}"
+                fault = failure.fault
+                try:
+                    self._run(later, Call(self._target, self._expect(later)[0], {}))
+                except Failed:
+                    raise Failed(Fault(fault.kind, f"on a later call, {fault.message}")) from None
+                message = f"on a later call with the same tensors, {fault.message}"
                 raise Failed(Fault("state between calls", message)) from None
             for name, (tensor, before) in kept.items():
                 reused = tensor.numel() and _torch.storage_id(tensor) == _torch.storage_id(
@@ -214,16 +236,18 @@ class Checker:
                     raise Failed(Fault("state between calls", message))
 
     def _successors(self, case: Case, call: Call) -> list[Case]:
-        """The same call again, one with each tensor new, and then one with all of them new."""
+        """The same call again, then with each tensor new, with the usual options, and all new."""
         changeable = self._inputs.changeable(call.arguments) if self._inputs.subject.op else []
         later = [case.but(values=((path, "varied"),)) for path in changeable[:4]]
         found = []
-        for each in (case, *later, case.but(draw=case.draw + 1)):
+        for each in (case, *later, case.but(options=()), case.but(draw=case.draw + 1)):
             try:
                 values, _ = self._expect(each)
             except Invalid:
                 continue
-            found += [each] * (fingerprint(values) == fingerprint(call.arguments))
+            found += [each] * (
+                fingerprint(tensors_of(values)) == fingerprint(tensors_of(call.arguments))
+            )
         return found
 
     def _compiled(self, case: Case, call: Call, eager: Results) -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -11,17 +12,18 @@ from typing import Any
 
 import torch
 
+from opstrata.bench import _triton
 from opstrata.bench._errors import UsageError
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._job import Job
 from opstrata.bench._verify._report import Result
-from opstrata.bench._verify._runner import Finished, Started, results_of, run_job
+from opstrata.bench._verify._runner import MAX_HANGS, Finished, Started, results_of, run_job
 from opstrata.bench._verify._subject import Fault
 
 # A case that may compile gets this many times the limit, as does the planning between cases.
 _PATIENCE = 10
 # Each restart takes a second or so, and each hang takes the limit.
-_MAX = {"crash": 24, "hang": 6}
+_MAX = {"crash": 24, "hang": MAX_HANGS}
 
 
 def run_isolated(
@@ -74,6 +76,8 @@ class _Watch:
             except EOFError:
                 child.join(5)
                 return self._lose(running, Fault("crash", f"the process {_ending(child.exitcode)}"))
+            if event is None:
+                continue
             if isinstance(event, Exception):
                 raise event
             if isinstance(event, bool):
@@ -109,22 +113,39 @@ def _work(
 ) -> None:
     """Ends by sending True if the job is over, or False to ask for a fresh process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops the child.
+    lock = threading.Lock()
+
+    def send(message: Any) -> None:
+        with lock:
+            if sys.platform != "win32":  # So that a hang does not outlive a parent that was killed.
+                signal.alarm(int(_PATIENCE * timeout) + 30)
+            pipe.send(message)
+
+    if _triton.AVAILABLE:
+        threading.Thread(target=_beat, args=(send,), daemon=True).start()
     try:
         torch.set_num_threads(threads)
         job = rebuild()
         for event in run_job(job, earlier):
-            if sys.platform != "win32":  # So that a hang does not outlive a parent that was killed.
-                signal.alarm(min(int(_PATIENCE * timeout) + 30, 2**30))
-            pipe.send(event)
+            send(event)
             raised = isinstance(event, Finished) and event.fault and "CUDA" in event.fault.message
             if raised and job.device.type != "cpu":  # A GPU's errors are sticky.
-                return pipe.send(False)
+                return send(False)
         sys.stdout.flush()
-        pipe.send(True)
+        send(True)
     except UsageError as error:
-        pipe.send(error)
+        send(error)
     except Exception:
-        pipe.send(RuntimeError(f"the verifier itself failed:\n{traceback.format_exc()}"))
+        send(RuntimeError(f"the verifier itself failed:\n{traceback.format_exc()}"))
+
+
+def _beat(send: Callable[[None], None]) -> None:
+    """The interpreter is slow but has limits of its own, so its progress is not a hang."""
+    before = _triton.work_done()
+    while True:
+        time.sleep(0.25)
+        if before != (before := _triton.work_done()):
+            send(None)
 
 
 def _ending(status: int | None) -> str:

@@ -1,5 +1,6 @@
 """Lay a tensor's values out in memory in awkward ways, between guard bands."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -27,9 +28,9 @@ def _padded(shape: Sequence[int], extra: int, last: int) -> Strides:
     return _dense([*(size + extra for size in shape[:-1]), shape[-1] + last])
 
 
-def _far(shape: Sequence[int]) -> Strides:
-    """The last row starts past 2^31 elements, while the stride itself still fits in 32 bits."""
-    step = -(-(2**31) // (shape[0] - 1)) // 16 * 16 + 16
+def _far(shape: Sequence[int], reach: int = 2**31) -> Strides:
+    """The last row starts past `reach` elements, while the stride itself still fits in 32 bits."""
+    step = min(reach // (shape[0] - 1), 2**30) // 16 * 16 + 16
     return (max(step, math.prod(shape[1:])), *_dense(shape[1:]))
 
 
@@ -91,17 +92,27 @@ def allocate(like: Tensor, strides: Strides, filler: int, shift: int = 0) -> Pla
 
 def place(values: Tensor, layout: str | None, filler: int) -> Placed:
     """A copy in this layout, or with its own strides. MemoryError means that there is no room."""
-    strides = _STRIDES[layout][1](values.shape) if layout in _STRIDES else values.stride()
     if layout == "far":
-        # A 32-bit offset wraps to 2^31 elements before the start, so that is mapped too.
-        length = (2**31 + span(values.shape, strides)) * values.element_size()
-        placed = Placed(_view(_untouched(length, values.device), values, strides, 2**31), None, 0)
+        placed = _place_far(values)
     else:
+        strides = _STRIDES[layout][1](values.shape) if layout in _STRIDES else values.stride()
         # Any value would do between floats, but a stray index should not crash the process.
         filler = filler if values.is_floating_point() else 0
         placed = allocate(values, strides, filler, shift=int(layout == "misaligned"))
+    strides = placed.tensor.stride()
     distinct(bits(placed.tensor), strides).copy_(distinct(bits(values), strides))
     return placed
+
+
+def _place_far(values: Tensor) -> Placed:
+    """On a CPU only touched pages cost memory, so nearly every row that an index picks can be far."""
+    for reach in (2**36, 2**31)[values.device.type != "cpu" :]:
+        strides = _far(values.shape, reach)
+        # A 32-bit offset wraps to as much as 2^31 elements before the start, so that is mapped too.
+        length = (2**31 + span(values.shape, strides)) * values.element_size()
+        with contextlib.suppress(OSError, AttributeError, torch.OutOfMemoryError):
+            return Placed(_view(_untouched(length, values.device), values, strides, 2**31), None, 0)
+    raise MemoryError(f"there is no room for {length >> 30} GiB")
 
 
 def _view(buffer: Tensor, like: Tensor, strides: Strides, start: int) -> Tensor:
@@ -109,11 +120,7 @@ def _view(buffer: Tensor, like: Tensor, strides: Strides, start: int) -> Tensor:
 
 
 def _untouched(length: int, device: torch.device) -> Tensor:
-    """On a CPU only the pages that are touched cost memory."""
-    try:
-        if device.type != "cpu":
-            return torch.empty(length, dtype=torch.uint8, device=device)
-        pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    except (OSError, AttributeError, torch.OutOfMemoryError):
-        raise MemoryError(f"no room for {length >> 30} GiB") from None
+    if device.type != "cpu":
+        return torch.empty(length, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8)

@@ -43,6 +43,8 @@ class Poisoning(TorchFunctionMode):
             return result
         if type(result) is not Tensor or result.is_meta or not result.numel():
             return result
+        if result.untyped_storage().nbytes() > max(2**28, 2 * result.nbytes):
+            return result  # Its strides are far apart, and filling it would take all memory.
         if self._guards and not (kwargs or {}).get("pin_memory"):
             self.guarded.append(allocate(result, result.stride(), self._poison))
             result = self.guarded[-1].tensor.detach()

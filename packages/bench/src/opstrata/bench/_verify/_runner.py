@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import dtype_name
 from opstrata.bench._triton import UNDEFINED
+from opstrata.bench._verify._baseline import Baseline, Refused
 from opstrata.bench._verify._call import Declined, Failed
 from opstrata.bench._verify._case import ALL, Case
 from opstrata.bench._verify._checks import TOO_SLOW, Checker, Invalid
 from opstrata.bench._verify._inputs import Inputs, fingerprint
 from opstrata.bench._verify._job import Job, Variant
-from opstrata.bench._verify._plan import Plan, Refused, contract_cases
+from opstrata.bench._verify._plan import Plan, contract_cases
 from opstrata.bench._verify._report import Failure, Result
 from opstrata.bench._verify._subject import Fault
 from opstrata.bench._verify._target import Target
@@ -24,6 +25,7 @@ from opstrata.platforms import get_platform
 
 # Past this many failures the verdict is clear, and the costly cases cannot be the smallest.
 _ENOUGH_FAILURES = 12
+MAX_HANGS = 6
 _SHRINKING_RUNS = 24
 
 
@@ -61,18 +63,19 @@ def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
     history = list(earlier)
     for number, variant in enumerate(job.variants()):
         inputs = job.inputs(variant)
+        target = Target(job.subject, job.kernel, job.device, variant.signature)
         try:
-            cases, identity = _cases(job, inputs, len(seen))
+            cases, identity = _cases(job, inputs, target, len(seen))
         except Refused as error:
             yield Finished(number, "", declined=f"the generator or the reference raises {error}")
             continue
         if identity not in seen or job.calls:  # An op on integers is the same in every dtype.
             seen.add(identity)
             cases = [case.but(format=variant.format) for case in cases]
-            yield from _Series(job, number, variant, inputs, history).run(cases)
+            yield from _Series(job, number, target, inputs, history).run(cases)
 
 
-def _cases(job: Job, inputs: Inputs, turn: int) -> tuple[list[Case], str]:
+def _cases(job: Job, inputs: Inputs, target: Target, turn: int) -> tuple[list[Case], str]:
     if job.calls:
         cases = [
             inputs.standard(index).but(shape=0, prepare=index < 4)
@@ -83,8 +86,8 @@ def _cases(job: Job, inputs: Inputs, turn: int) -> tuple[list[Case], str]:
         return [job.case], _checked_identity(job.case, inputs)
     if job.subject.op is None:
         return contract_cases(inputs), str(turn)
-    plan = Plan(inputs, turn)
-    return plan.cases(), fingerprint(plan.arguments)
+    baseline = Baseline(inputs, target.may_serve)
+    return Plan(baseline, turn).cases(), fingerprint(baseline.arguments)
 
 
 def _checked_identity(case: Case, inputs: Inputs) -> str:
@@ -106,10 +109,10 @@ class _Series:
     """The cases of one variant."""
 
     def __init__(
-        self, job: Job, number: int, variant: Variant, inputs: Inputs, history: list[Finished]
+        self, job: Job, number: int, target: Target, inputs: Inputs, history: list[Finished]
     ) -> None:
         self._job, self._number, self._history = job, number, history
-        self._target = Target(job.subject, job.kernel, job.device, variant.signature)
+        self._target = target
         self._checker = Checker(self._target, inputs)
         self._done = {event.case: event for event in history if event.variant == number}
 
@@ -120,8 +123,8 @@ class _Series:
             size = dict(case.sizes).get(case.grown or "", 0)
             if str(case) in self._done:
                 event = self._done[str(case)]
-            elif case.grown and len(failed) >= _ENOUGH_FAILURES:
-                yield (event := Finished(self._number, str(case), declined="enough had failed"))
+            elif self._is_pointless(case, [event for _, event in failed]):
+                yield (event := Finished(self._number, str(case), declined="others had failed"))
             elif case.grown and size >= too_large.get(case.grown, size + 1):
                 yield (event := Finished(self._number, str(case), declined=TOO_SLOW))
             else:
@@ -135,6 +138,20 @@ class _Series:
             if event.fault and event.fault.kind not in {*known, "crash", "hang", "compiled"}:
                 known.add(event.fault.kind)
                 yield from self._shrink(case, event.fault.kind)
+
+    def _is_pointless(self, case: Case, failed: list[Finished]) -> bool:
+        if case.check and any(event.case == str(case.but(check=None)) for event in failed):
+            return True
+        hangs = sum(event.fault is not None and event.fault.kind == "hang" for event in failed)
+        return hangs >= MAX_HANGS or bool(case.grown and len(failed) >= _ENOUGH_FAILURES)
+
+    def _budget(self, case: Case) -> int:
+        """In the interpreter's units of work. Only the first format goes all the way up."""
+        if self._job.case is not None or self._job.calls:
+            return 1_000_000
+        if case.grown is None:
+            return 150_000
+        return 40_000 if not self._number and len(case.sizes) < 4 else 12_000
 
     def _shrink(self, case: Case, kind: str) -> Iterator[Event]:
         if self._job.subject.op is None:
@@ -152,13 +169,17 @@ class _Series:
     def _one(self, case: Case, counts: bool) -> Generator[Event, None, Finished]:
         target, checker = self._target, self._checker
         kernel = self._job.kernel
-        slow = case.check == "compiled" or bool(kernel and kernel.prepare) or bool(self._job.calls)
+        slow = (
+            case.check == "compiled"
+            or bool(kernel and kernel.prepare and case.prepare)
+            or bool(self._job.calls)
+        )
         yield Started(
             self._number, str(case), (case.deviations, sum(n for _, n in case.sizes)), slow
         )
         event = Finished(self._number, str(case), counts=counts)
         try:
-            checker.check(case)
+            checker.check(case, self._budget(case))
         except Failed as failure:
             event = replace(event, fault=failure.fault, arguments=checker.described)
         except Declined as reason:

@@ -1,7 +1,7 @@
 """Find the sizes that an op accepts, by asking its generator and its reference."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +10,16 @@ from torch import Tensor
 
 from opstrata.bench._verify._case import Case
 from opstrata.bench._verify._inputs import Inputs
-from opstrata.bench._verify._tensors import count_elements, tensors_of
+from opstrata.bench._verify._tensors import Arguments, count_elements, tensors_of
 
 SMALL = 60_000
 MAX_ELEMENTS = 900_000
 
 
 class Sizes:
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Inputs, serves: Callable[[Arguments], bool]) -> None:
+        self._inputs, self._serves = inputs, serves
+        self._served: set[str] = set()
         self._limits = inputs.hooks.size_limits()
         self._elements: dict[str, int | None] = {}
         self.error = ""  # Why the last call was refused.
@@ -35,6 +36,8 @@ class Sizes:
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
             return None
+        if self._serves(arguments):
+            self._served.add(str(case))
         self._elements[str(case)] = max(count_elements(arguments), count_elements(results))
         return results
 
@@ -43,17 +46,24 @@ class Sizes:
             self.results(case)
         return self._elements[str(case)]
 
+    def is_served(self, case: Case) -> bool:
+        """Whether the op takes the case, and the kernel does not decline it."""
+        return self.elements(case) is not None and str(case) in self._served
+
     def nearest(self, case: Case, key: str, size: int) -> Case | None:
-        """The case at this size, or at the next that a rule of divisibility allows."""
+        """The case at this size, or at the next that the op's and the kernel's rules allow."""
         own = max(dict(case.sizes)[key], 1)
         others = [n for k, n in case.sizes if k != key and 1 < n <= 32]
-        for multiple in (1, 2, *others, 8, 16, 32, 128, own) if size else (1,):
+        power, valid = 1 << (size - 1).bit_length(), None
+        for multiple in (1, 2, *others, 8, 16, 32, 128, power, own) if size else (1,):
             rounded = math.ceil(size / multiple) * multiple
             if rounded > self._limits.get(key, rounded) or rounded > 2 * size + 128:
                 continue
             if self.elements(resized := case.resized(**{key: rounded})) is not None:
-                return resized
-        return None
+                if self.is_served(resized) or not self.is_served(case):
+                    return resized
+                valid = valid or resized
+        return valid
 
     def ladder(
         self, case: Case, key: str, sizes: Iterable[int], most: int = MAX_ELEMENTS

@@ -1,7 +1,6 @@
 """The kernel under test, and the surroundings in which it runs."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,6 +58,14 @@ class Target:
                 reason = kernel.rejects(arguments, get_platform(self.device))
         return reason
 
+    def may_serve(self, arguments: Arguments) -> bool:
+        """For planning, where neither a slow step nor an error is welcome."""
+        try:
+            slow = self.kernel is not None and self.kernel.prepare is not None
+            return slow or self.declines(arguments, prepare=False) is None
+        except Exception:
+            return True
+
     def run(self, arguments: Arguments) -> Any:
         """The kernel's own result, before the op has copied or mended anything."""
         op = self.subject.op
@@ -80,9 +87,8 @@ class Target:
             yield
 
     @contextmanager
-    def surroundings(
-        self, arguments: Arguments | None, budget: float = math.inf, config: int = 0
-    ) -> Iterator[None]:
+    def surroundings(self, arguments: Arguments | None, **options: Any) -> Iterator[None]:
+        """`options` are the interpreter's."""
         if self.device.type != "cpu" or not _triton.AVAILABLE:
             with use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext():
                 yield
@@ -91,8 +97,7 @@ class Target:
             arguments,
             writable=self.subject.mutated,
             platform=self.stand_in,
-            budget=budget,
-            config=config,
+            **options,
         ) as run:
             try:
                 yield

@@ -34,7 +34,7 @@ def _offset(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 # Each takes values whose root mean square is 1.
-_SIGNED: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {
+SIGNED: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {
     "zeros": lambda x, _: x * 0,
     "zero-rows": lambda x, _: x * (_rows(x) % 2),
     "constant": lambda x, _: x * 0 + 0.75,
@@ -56,8 +56,8 @@ _SIGNED: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {
 }
 # These keep each value's sign and rough size, so they suit variances, scales and penalties.
 _FACTORS = {"varied": 1.0, "lower": 1 / 16, "higher": 16.0}
-_PATTERNS = ("", "-prefix", "-suffix", "-row")
-KINDS = (*_SIGNED, *_FACTORS, *(name + pattern for name in NONFINITE for pattern in _PATTERNS))
+PATTERNS = ("", "-prefix", "-suffix", "-row")
+KINDS = (*SIGNED, *_FACTORS, *(name + pattern for name in NONFINITE for pattern in PATTERNS))
 # Inputs of these kinds round independently of one another.
 ORDINARY = ("varied", "small", "uneven-rows")
 
@@ -88,7 +88,7 @@ def harden(tensor: Tensor, kind: str, seed: int) -> Tensor:
             x = x * _FACTORS[kind] * (0.5 + uniform) if x.any() else uniform - 0.5
         else:
             rms = x.square().sum().div(finite.sum()).sqrt()
-            x = _SIGNED[kind](x / rms if rms > 0 else uniform * 3.4 - 1.7, tensor.dtype)
+            x = SIGNED[kind](x / rms if rms > 0 else uniform * 3.4 - 1.7, tensor.dtype)
         limit = min(torch.finfo(tensor.dtype).max, math.inf if kind == "huge" else _LARGEST)
         x = x.clamp(-limit, limit) + 0.0  # The addition turns -0 into 0.
     return copy_of(x.where(finite, original).view(tensor.shape), like=tensor, dtype=tensor.dtype)

@@ -27,7 +27,7 @@ def compile_(
     """Build Triton kernels for a GPU that is not here, and report what they use of it."""
     from opstrata.bench import _files, _lookup, _shapes
     from opstrata.bench._cases import has_inputs, shape_keys
-    from opstrata.bench._compile import CompileReport, compile_kernels, find_target
+    from opstrata.bench._compile import Build, CompileReport, compile_kernels, find_target
     from opstrata.bench._verify._request import chosen_kernels, chosen_ops
 
     _files.check_writable(json)
@@ -36,7 +36,7 @@ def compile_(
     _lookup.load_modules(load or ())
     chosen = [op for op in chosen_ops(ops or (), bool(load)) if ops or has_inputs(op)]
     shapes = _shapes.from_flags(shape, shape_keys(chosen)) if shape else None
-    builds = []
+    builds: list[Build] = []
     for op, each in chosen_kernels(chosen, kernel or ()):
         own = compile_kernels(op, each.name, targets=targets, shapes=shapes, dtypes=dtypes)
         builds += own.builds
