@@ -175,10 +175,11 @@ def test_attention_declines_a_head_too_large_for_its_tile():
         ({"b": lambda b: b.contiguous()}, "triton"),
         ({"a": lambda a: a[:, :100], "b": lambda b: b[:100]}, "triton"),
         ({"b_scale": lambda scale: scale[:, :1]}, "triton"),
+        ({"a_scale": lambda scale: scale.as_strided(scale.shape, (1, 3))}, "triton"),
         ({"bias": lambda bias: bias.float()}, "triton"),
         ({"a": lambda a: a.to(torch.float8_e5m2)}, "reference"),
     ],
-    ids=["dense", "row-major b", "K=100", "mixed scales", "float32 bias", "e5m2"],
+    ids=["dense", "row-major b", "K=100", "mixed scales", "odd stride", "float32 bias", "e5m2"],
 )
 def test_scaled_mm_selects_torchs_own_product_where_it_applies(change, selected):
     arguments = example("scaled_mm", torch.bfloat16)

@@ -54,7 +54,9 @@ def torch_applies(
         return True
     if a_scale.shape != (a.shape[0], 1) or b_scale.shape != (1, width):
         return Declined("needs one scale for each tensor, or one for each row and column")
-    if out_dtype != torch.bfloat16 or not (a_scale.is_contiguous() and b_scale.is_contiguous()):
+    # torch also looks at the stride of a dimension of size 1, which `is_contiguous` ignores.
+    dense = a_scale.stride() == (1, 1) and b_scale.stride() in ((1, 1), (width, 1))
+    if out_dtype != torch.bfloat16 or not dense:
         return Declined("needs row and column scales to be dense, with a bfloat16 result")
     return _CPU_HAS_ROWWISE or not a.is_cpu or Declined("has no row scales on the CPU before 2.13")
 
