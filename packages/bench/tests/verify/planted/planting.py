@@ -9,6 +9,7 @@ GPU = Requirement("cuda")
 # For each op and kernel: the kinds of fault that are the right reason, and a dtype that shows it.
 BUGS = {}
 CORRECT = []
+EXAMPLES = {}
 
 
 def inputs(op, *shapes):
@@ -29,7 +30,10 @@ def variants(op, *, correct=(), platform=GPU, **bugs):
         CORRECT.extend((op.name, name) for name in correct)
         for name, expected in bugs.items():
             kinds, _, dtype = expected.partition("@")
-            BUGS[op.name, name] = kinds.split("|"), dtype or "bfloat16"
+            BUGS[op.name, name] = (
+                kinds.split("|"),
+                dtype or (None if op.name in EXAMPLES else "bfloat16"),
+            )
         return launcher
 
     return decorate

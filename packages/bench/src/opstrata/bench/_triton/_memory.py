@@ -130,7 +130,7 @@ class Memory:
         self.requested += pointers.size * size
 
     def atomic(self, pointers: Array, size: int, *, scalar: bool) -> None:
-        for allocation, elements in self._resolve("atomic", pointers, size):
+        for allocation, elements in self._resolve("update", pointers, size):
             self._require_no_other(allocation.writer, elements, allocation, "updates", "stored")
         # A lock or a counter of finished programs orders what follows it, in ways not modelled.
         self._synchronised |= scalar
@@ -176,7 +176,7 @@ class Memory:
             if size > unit and (misaligned := (offsets + allocation.address) % size).any():
                 raise KernelFault(
                     "misaligned",
-                    f"a {size}-byte {access} of {allocation.name} is {misaligned.max()} bytes off "
+                    f"the {size}-byte {access} of {allocation.name} is {misaligned.max()} bytes off "
                     "its alignment",
                 )
             offsets = offsets // unit
@@ -192,7 +192,7 @@ class Memory:
         for allocation in self._allocations:  # A pointer that was made from an integer.
             if 0 <= address - allocation.address < allocation.tensor.untyped_storage().nbytes():
                 return allocation, allocation.address
-        raise KernelFault("out of bounds", f"a {access} is at an address in none of the tensors")
+        raise KernelFault("out of bounds", f"the {access} is at an address in none of the tensors")
 
     def _elements(self, access: str, allocation: _Allocation, offsets: Array) -> Array:
         elements, before = None, 0
@@ -203,7 +203,7 @@ class Memory:
             if access != "load" and not view.writable and (number >= before).any():
                 raise KernelFault(
                     "changed input",
-                    f"a {access} writes to {allocation.name}, which is not in mutates_args",
+                    f"the {access} writes to {allocation.name}, which is not in mutates_args",
                 )
             elements, before = number, before + view.size
             if number.min() >= 0:
@@ -252,7 +252,7 @@ def _out_of_bounds(access: str, allocation: _Allocation, offset: int) -> KernelF
     )
     return KernelFault(
         "out of bounds",
-        f"a {access} at offset {offset} is outside {allocation.name}, which has shape "
+        f"the {access} at offset {offset} is outside {allocation.name}, which has shape "
         f"{list(tensor.shape)} and strides {list(tensor.stride())}"
         + "; a 32-bit offset overflowed, so widen the index with .to(tl.int64)"
         * wrapped,

@@ -20,7 +20,7 @@ class Refused(Exception):
 
 
 class Baseline:
-    """`base` has an uneven width if the op and the kernel allow one, and `aligned` a standard one."""
+    """`base` has an uneven width if op and kernel allow one, and `aligned` a standard one."""
 
     def __init__(self, inputs: Inputs, serves: Callable[[Arguments], bool]) -> None:
         self.inputs = inputs
@@ -98,7 +98,8 @@ class Baseline:
                 valid = (
                     home for home in homes if self.sizes.elements(home.opting(**{name: value}))
                 )
-                if (home := next(valid, None)) and not self._gives(junk, name, value):
+                is_meant = junk is None or value in _options.likely_words(subject)
+                if (home := next(valid, None)) and (is_meant or not self._gives(junk, name, value)):
                     pairs.append((home, value))
             found[name] = pairs
         return {name: pairs for name, pairs in found.items() if pairs}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opstrata.bench._triton import KernelFault
+from opstrata.bench._verify._compare import Results, mismatch
 from opstrata.bench._verify._layouts import place
 from opstrata.bench._verify._poison import POISONS, Poisoning
 from opstrata.bench._verify._subject import Fault
@@ -25,7 +26,6 @@ from opstrata.bench._verify._tensors import (
     tensors_of,
 )
 from opstrata.bench._verify._torch import rewrite_unnoticed, storage_id
-from opstrata.bench._verify._verdict import Results, mismatch
 
 _NEEDS_GPU = re.compile(r"\b(CUDA|HIP|ROCm|GPUs?|NVIDIA|cuda|XPU)\b|'CPU' backend|[Nn]ot.* on CPU")
 

@@ -11,13 +11,14 @@ from opstrata.bench._triton import UNDEFINED, OverBudget
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._call import Call, Declined, Failed, explained
 from opstrata.bench._verify._case import Case
+from opstrata.bench._verify._compare import Results
 from opstrata.bench._verify._inputs import Inputs, describe, fingerprint, is_half
 from opstrata.bench._verify._large import RoughExpectation, expect
 from opstrata.bench._verify._subject import Fault
 from opstrata.bench._verify._target import Target
 from opstrata.bench._verify._tensors import bits, copy_of, count_elements, map_tensors, tensors_of
 from opstrata.bench._verify._values import ORDINARY, special_in
-from opstrata.bench._verify._verdict import Expectation, Results
+from opstrata.bench._verify._verdict import Expectation
 
 TOO_SLOW = "too large to interpret"
 _REFERENCE_OPS_IF_GROWN = 3_000
@@ -290,7 +291,7 @@ class Checker:
             _torch.forget_compiled(caller)
 
     def _graph(self, case: Case, call: Call, eager: Results) -> None:
-        """Capture on one set of values and replay on another, which a value read on the host fails."""
+        """Capture on one set of values, and replay on another."""
         later, graph = self._successors(case, call)[-1], torch.cuda.CUDAGraph()
         call.refill(self._expect(case)[0])
         try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.bench._verify._compare import Results, mismatch, rough_excess, roughly
 from opstrata.bench._verify._subject import Fault, Subject
 from opstrata.bench._verify._tensors import (
     Arguments,
@@ -16,7 +17,7 @@ from opstrata.bench._verify._tensors import (
     parameter_of,
     tensors_of,
 )
-from opstrata.bench._verify._verdict import Expectation, Results, mismatch, rough_excess, roughly
+from opstrata.bench._verify._verdict import Expectation
 
 LARGE = 2**20
 _MAX_SAMPLE = 2**23

@@ -105,7 +105,7 @@ def place(values: Tensor, layout: str | None, filler: int) -> Placed:
 
 
 def _place_far(values: Tensor) -> Placed:
-    """On a CPU only touched pages cost memory, so nearly every row that an index picks can be far."""
+    """On a CPU only touched pages cost memory, so nearly any row that an index picks is far."""
     for reach in (2**36, 2**31)[values.device.type != "cpu" :]:
         strides = _far(values.shape, reach)
         # A 32-bit offset wraps to as much as 2^31 elements before the start, so that is mapped too.

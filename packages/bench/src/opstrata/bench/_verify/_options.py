@@ -15,6 +15,7 @@ from opstrata.signatures import InputGenerator
 
 NONSENSE = "no-such-choice"
 # A reference may pass a string on to torch, and so never spell its choices.
+_ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "softplus", "mish")
 _TORCH_WORDS = ("none", "tanh", "mean", "sum")
 
 
@@ -52,6 +53,14 @@ def is_free_text(subject: Subject, hooks: InputGenerator, name: str) -> bool:
     return name not in hooks.option_values() and str in _members(annotation)
 
 
+def likely_words(subject: Subject) -> list[str]:
+    """What a final `else` may stand for: a word that the docstring quotes, or an activation called."""
+    reference = subject.op.reference if subject.op else None
+    called = getattr(getattr(reference, "__code__", None), "co_names", ())
+    quoted = re.findall(r"""["']([\w-]{1,24})["']""", reference.__doc__ or "")
+    return [*quoted, *(name for name in called if name in _ACTIVATIONS)]
+
+
 def _members(annotation: Any) -> Iterator[Any]:
     origin = typing.get_origin(annotation)
     if origin is typing.Annotated:
@@ -84,12 +93,12 @@ def _guesses(subject: Subject, kind: Any, value: Any) -> list[Any]:
             return [1, 3, 8, 16, 32, 128]
         return [value + 1, value * 2 or 3, value // 2, 1] if value >= 0 else [0, value - 1, 3]
     if kind is str and subject.op is not None:
-        return [*_words(subject.op.reference), *_TORCH_WORDS]
+        return [*_words(subject.op.reference), *_TORCH_WORDS, *likely_words(subject)]
     return []
 
 
 def _words(function: Any) -> list[str]:
-    """The short strings in the function, and in the tables and helpers of its module that it names."""
+    """The short strings in the function, and in the tables and helpers that it names."""
     code, scope = getattr(function, "__code__", None), getattr(function, "__globals__", {})
     pool: list[Any] = [] if code is None else [*code.co_consts, *map(scope.get, code.co_names)]
     for item in pool[:]:

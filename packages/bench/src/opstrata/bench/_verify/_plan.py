@@ -64,8 +64,14 @@ class Plan:
             for home, value in pairs[:2]:  # An epsilon, a cap or another formula shows at extremes.
                 for path, kind in itertools.product(self._signed[:1], _OPTION_VALUES):
                     yield home.opting(**{name: value}).but(values=((path, kind),))
-        for a, b in itertools.islice(itertools.combinations(options, 2), 10):
-            yield self._base.opting(**{a: options[a][-1][1], b: options[b][-1][1]})
+                if len(self._signed) > 1:
+                    yield home.opting(**{name: value}).but(values=((ALL, "large"),))
+        pairings = [
+            self._base.opting(**{a: first, b: second})
+            for a, b in itertools.combinations(options, 2)
+            for (_, first), (_, second) in itertools.product(options[a][:3], options[b][:3])
+        ]
+        yield from pairings[:: len(pairings) // 16 + 1]
         yield self._from.with_all_options(self._base)
         yield self._from.with_all_options(self._from.aligned, 0)
 
@@ -167,6 +173,9 @@ class Plan:
             kinds = _WIDE_VALUES if is_width else ("moderate", "shifted")
             values = [(path, kind) for path in self._signed[:1] for kind in kinds]
             values += [pair for pair in self._nonfinite() if is_width and pair[1].endswith("fix")]
+            for case in list(sizes.ladder(home, key, (33, 131), SMALL))[-1:]:
+                for name, pairs in self._from.options.items():
+                    yield case.opting(**{name: pairs[0][1]})
             for steps in [[203, 1100, 4201], [4201, 17001, 66001]] if is_width else others:
                 for case in list(sizes.ladder(home, key, steps, MAX_ELEMENTS // 2))[-1:]:
                     yield case.but(prepare=steps[0] == 203 and not self._turn)

@@ -51,7 +51,7 @@ _POOL = 2**19
 
 
 def unit(dtype: torch.dtype) -> float:
-    """The greatest relative error of one rounding. float64 cannot measure its own, hence a floor."""
+    """The most relative error of one rounding. float64 cannot measure its own, hence a floor."""
     return max(torch.finfo(dtype).eps / 2, 2.0**-48)
 
 
@@ -234,7 +234,7 @@ class _Shaker:
         value.copy_(shaken)
 
     def _float_error(self, step: _Step, dtype: torch.dtype) -> float:
-        """GPUs divide and take roots to two ulp. A sum in any order errs as the root of its length."""
+        """GPUs divide and take roots to two ulp. A sum errs as the root of its length."""
         size = 4 * unit(dtype if dtype == torch.float64 else torch.float32)
         return size * (1 + math.sqrt(step.terms) / 4)
 
