@@ -18,6 +18,10 @@ from opstrata.bench._errors import UsageError, unknown
 
 MAX_BYTES = 2**20
 MAX_SHAPES = 4096
+# A spreadsheet's errors, such as #DIV/0! and ####, are values that went missing.
+_COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?$|##+$)")
+# These would look as if they had been obeyed.
+_OPTIONS = ("op", "dtype", "kernel", "device", "precision", "type", "format")
 
 Shape = dict[str, Any]
 # Each key that a shape may have, with a value of the right type.
@@ -121,7 +125,7 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise UsageError(f"{path}, row {reader.line_num}: {error}") from None
-        return [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")]
+        return [(n, row) for n, row in rows if any(row) and not _COMMENT.match(row[0])]
 
     def likeness(row: list[str]) -> float:
         names = [_normal(cell) for cell in row if cell and not cell[0].isdigit()][:64]
@@ -140,14 +144,21 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
     for line, row in above:
         if all(cell.replace(".", "").isdigit() for cell in row if cell):
             raise UsageError(f"{path}, row {line}: sizes come before the header in row {number}")
-    columns = [index for index, name in enumerate(names) if name]
+    named = [index for index, name in enumerate(names) if name]
+
+    def holds_remarks(index: int) -> bool:
+        cells = [row[index] for _, row in rows if index < len(row)]
+        is_known = likeness([names[index]]) or _normal(names[index]) in _OPTIONS
+        return not is_known and not any(re.fullmatch(r"[\d.,_ ]+", cell) for cell in cells)
+
+    columns = [index for index in named if not holds_remarks(index)]
     header = _header([names[index] for index in columns], keys, f"{path}, row {number}")
     shapes = []
     for number, row in rows:
         where = f"{path}, row {number}"
         if list(map(_normal, row)) == list(map(_normal, names)):  # Files that were joined.
             continue
-        if stray := [cell for index, cell in enumerate(row) if cell and index not in columns]:
+        if stray := [cell for index, cell in enumerate(row) if cell and index not in named]:
             raise UsageError(f"{where}: {stray[0]!r:.40} is in a column that has no name")
         cells = [row[index] if index < len(row) else "" for index in columns]
         shapes.append({k: _value(c, k, keys, where) for k, c in zip(header, cells, strict=True)})
