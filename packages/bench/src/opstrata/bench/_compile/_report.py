@@ -21,7 +21,7 @@ _LEGEND = (
 
 @dataclass(frozen=True)
 class Traffic:
-    """`moved` counts once an address that several programs of a launch load; `requested` does not."""
+    """`moved` counts once what several programs of a launch load, and `requested` each time."""
 
     moved: int
     requested: int
@@ -82,7 +82,7 @@ class CompileReport:
             lines = aligned([_HEADER, *rows], left=2) if rows else []
             lines += [f"[{number}] {text}" for number, text in enumerate(formats, 1)]
             lines += [
-                f"{'FAILED' if build.status == 'failed' else 'skipped'} {_label(alike)}: {build.reason}"
+                f"{build.status.replace('failed', 'FAILED')} {_label(alike)}: {build.reason}"
                 for alike in groups.values()
                 if (build := alike[0]).reason
             ]

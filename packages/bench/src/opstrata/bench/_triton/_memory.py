@@ -176,8 +176,8 @@ class Memory:
             if size > unit and (misaligned := (offsets + allocation.address) % size).any():
                 raise KernelFault(
                     "misaligned",
-                    f"the {size}-byte {access} of {allocation.name} is {misaligned.max()} bytes off "
-                    "its alignment",
+                    f"the {size}-byte {access} of {allocation.name} is {misaligned.max()} bytes "
+                    "off its alignment",
                 )
             offsets = offsets // unit
             if size > unit:

@@ -200,14 +200,15 @@ class Checker:
                     raise Failed(
                         Fault(
                             "ignored option",
-                            f"{name} is the same with {option}={value!r} as with {values[option]!r}, "
-                            f"where {differs.float().mean():.0%} of the reference's elements change",
+                            f"{name} is the same with {option}={value!r} as with "
+                            f"{values[option]!r}, where {differs.float().mean():.0%} of the "
+                            "reference's elements change",
                         )
                     )
                 return
 
     def _state(self, case: Case, call: Call, first: Results) -> None:
-        """Later calls on the same tensors must see new values and options, and spare old results."""
+        """Later calls on the same tensors must see what is new, and spare old results."""
         inputs = tensors_of(call.arguments)
         kept = {n: (t, copy_of(t)) for n, t in tensors_of(first).items() if n not in inputs}
         if self._inputs.subject.returns_views:

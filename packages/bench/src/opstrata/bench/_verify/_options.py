@@ -54,7 +54,7 @@ def is_free_text(subject: Subject, hooks: InputGenerator, name: str) -> bool:
 
 
 def likely_words(subject: Subject) -> list[str]:
-    """What a final `else` may stand for: a word that the docstring quotes, or an activation called."""
+    """What a final `else` may stand for: a word in the docstring, or an activation."""
     reference = subject.op.reference if subject.op else None
     called = getattr(getattr(reference, "__code__", None), "co_names", ())
     quoted = re.findall(r"""["']([\w-]{1,24})["']""", reference.__doc__ or "")

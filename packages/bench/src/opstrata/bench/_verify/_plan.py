@@ -81,7 +81,7 @@ class Plan:
             layouts = [*_LAYOUTS, *["contiguous"] * (not tensor.is_contiguous())]
             if path in self._signed and parameter_of(path) not in self._inputs.subject.mutated:
                 layouts.append("broadcast")
-            for layout in [*layouts, *["far"] * self._can_be_huge(tensor)]:
+            for layout in [*layouts, *["far"] * self._can_be_huge(path, tensor)]:
                 if suits(layout, tensor):
                     yield base.but(layouts=((path, layout),))
         for layout in ("ragged", "strided", "transposed", "misaligned", "padded"):
@@ -97,12 +97,13 @@ class Plan:
                     yield stacked.but(layouts=((path, layout),))
             yield base.but(rank="1d")
 
-    def _can_be_huge(self, tensor: Tensor) -> bool:
+    def _can_be_huge(self, path: str, tensor: Tensor) -> bool:
         """Activations and caches grow past 2^31 elements. Tables, scales and weights do not."""
         floats = [each for each in self._tensors.values() if each.is_floating_point()]
         first = floats[0] if floats else tensor
         alike = tensor.dtype == first.dtype and tensor.shape[:1] == first.shape[:1]
-        is_cache = tensor.is_floating_point() and tensor.ndim > 2
+        is_written = parameter_of(path) in self._inputs.subject.mutated
+        is_cache = tensor.is_floating_point() and (tensor.ndim > 2 or is_written)
         return (alike and tensor.shape[-1:] != (1,)) or is_cache
 
     def _is_rowwise(self, stacked: Case) -> bool:

@@ -1,0 +1,157 @@
+"""`opstrata verify`, `opstrata compile` and the pytest plugin, as a user runs them."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from opstrata.bench import capture, verify
+from opstrata.bench._lookup import load_modules
+from opstrata.bench.cli import main
+from opstrata.kernels import rms_norm
+
+HERE = Path(__file__).parent
+UNRULY = ["--load", str(HERE / "unruly.py")]
+
+
+def python(*args, cwd=None):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=600, cwd=cwd, check=False
+    )
+
+
+def opstrata(*args):
+    return python("-m", "opstrata.bench", *args)
+
+
+@pytest.fixture
+def run(capsys):
+    """In this process, for commands that start no child."""
+
+    def run(*args):
+        with pytest.raises(SystemExit) as exit_:
+            main([str(arg) for arg in args])
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_repeats_one(tmp_path):
+    saved = tmp_path / "report.json"
+    done = opstrata(
+        "verify", *UNRULY, "--kernel", "dies", "--timeout", 3, "--device", "cpu", "--json", saved
+    )
+    assert done.returncode == 1, done.stderr
+    (result,) = json.loads(saved.read_text())["results"]
+    failures = {failure["kind"]: failure for failure in result["failures"]}
+    assert "tokens=0" in failures["crash"]["case"]
+    assert "width=513" in failures["hang"]["case"]
+    assert [failure["count"] for failure in failures.values()] == [1, 1]
+    assert result["passed"] > 60
+    assert failures["crash"]["command"] in done.stdout
+    again = opstrata(*shlex.split(failures["crash"]["command"])[1:])
+    assert again.returncode == 1
+    assert "SIGSEGV" in again.stdout
+
+
+def test_an_endless_loop_in_a_triton_kernel_is_a_hang_even_in_this_process():
+    load_modules(UNRULY[1:])
+    report = verify("unruly::double", "spins", case="tokens=1 width=4", device="cpu")
+    assert [failure.kind for failure in report.failures] == ["hang"]
+
+
+def test_a_workloads_own_calls_are_verified(tmp_path):
+    x = torch.randn(3, 96)
+    with capture() as workload:
+        rms_norm(x[:, :32], torch.ones(32))
+        rms_norm(x, torch.ones(96), eps=0.5)
+    workload.save(tmp_path / "calls.json")
+    done = opstrata("verify", "--workload", tmp_path / "calls.json", "--kernel", "triton")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "rms_norm triton float32: passed 2 cases" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("verify rms_nrom", "did you mean 'rms_norm'"),
+        ("verify rms_norm --kernel tritn", "did you mean 'triton'"),
+        ("verify rms_norm --dtype bfloat", "did you mean 'bfloat16'"),
+        ("verify rms_norm --case x:stridd", "did you mean 'strided'"),
+        ("verify --case plain", "name that op"),
+        ("verify rms_norm --timeout 0", "--timeout"),
+        ("verify --workload no-such.json", "cannot read"),
+        ("compile rms_norm --target sm_91", "did you mean 'sm_90'"),
+        ("compile rms_norm --shape hiden=8", "did you mean 'hidden'"),
+        ("compile rms_norm --json no/such/folder.json", "no folder"),
+    ],
+)
+def test_a_wrong_call_is_one_line_and_exit_2(run, args, words):
+    status, out, error = run(*args.split())
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert words in error
+
+
+def test_compile_reports_figures_and_skips_an_excluded_target(run, tmp_path):
+    kernels = ["--kernel", "hopper", "--kernel", "copies"]
+    targets = ["--target", "sm_80", "--target", "h100"]
+    status, out, _ = run("compile", *UNRULY, *kernels, *targets, "--json", tmp_path / "built.json")
+    assert status == 0
+    assert "hopper for sm_80: skipped: needs sm_90 or higher" in out
+    saved = json.loads((tmp_path / "built.json").read_text())["builds"]
+    builds = {(build["kernel"], build["target"]): build for build in saved}
+    built = builds["hopper", "sm_90"]
+    assert (built["launches"][0]["load_bits"], built["launches"][0]["spill_bytes"]) == (128, 0)
+    assert built["traffic"]["moved"] == built["traffic"]["minimum"] == 2 * 4 * 1024 * 2
+    assert builds["copies", "sm_80"]["traffic"]["ratio"] == 2
+    old = json.loads((HERE / "samples" / "compile-1.json").read_text())["builds"][0]
+    for then, now in ((old, built), (old["launches"][0], built["launches"][0])):
+        assert then.keys() <= now.keys()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        ("changes_type", "Loop-carried variable values"),
+        pytest.param("too_much_shared", "over the limit of 65536", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_compile_fails_on_what_the_gpu_would_refuse(run, kernel, words):
+    status, out, _ = run("compile", *UNRULY, "--kernel", kernel, "--target", "gfx942")
+    assert status == 1
+    assert words in out
+
+
+def test_the_plugin_makes_one_test_for_each_kernel_and_dtype(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        f"""
+import sys
+from opstrata.bench.pytest_plugin import kernel_tests
+assert "torch" not in sys.modules
+sys.path.append({str(HERE)!r})
+from unruly import double
+
+double.kernel("triples")(lambda x: x * 3)
+double.kernel("absent", when=lambda x: False)(lambda x: x)
+test_double = kernel_tests(double)
+"""
+    )
+    chosen = "plain or triples-float32 or absent-bfloat16"
+    done = python("-m", "pytest", "-v", "-k", chosen, "-p", "no:cacheprovider", cwd=tmp_path)
+    for outcome in ("plain-float16] PASSED", "triples-float32] FAILED", "absent-bfloat16] SKIPPED"):
+        assert outcome in done.stdout
+    assert "plain-float32" not in done.stdout
+    assert "again: opstrata verify unruly::double --kernel triples" in done.stdout
+
+
+def test_the_walk_through_finds_the_stride_bug_and_passes_the_fix():
+    done = python(HERE.parents[3] / "examples" / "stride_bug.py")
+    broken, fixed = done.stdout.split("Kernels: 1 failed")
+    assert "assumes bfloat16: FAILED" in broken
+    assert "x:" in broken.split("case: ")[1].splitlines()[0]
+    assert "Kernels: 1 passed" in fixed
