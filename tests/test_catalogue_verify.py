@@ -52,8 +52,7 @@ def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
     ran = set()
     for case, number in itertools.product(cases, range(len(formats))):
         ran |= passed(verify(name, kernel, device=device, case=f"{case} format#{number}"))
-    # torch declines the mixed scales that the last format of scaled_mm stands for.
-    assert len({format_ or dtype for dtype, format_ in ran}) == len(formats) - (kernel == "torch")
+    assert len({format_ or dtype for dtype, format_ in ran}) == len(formats)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "softmax", "write_kv_cache"])

@@ -33,10 +33,11 @@ class ScaledMmInputs(Inputs):
         }
 
     def _quantized(self, role: str, rows: int, depth: int, std: float) -> tuple[Tensor, Tensor]:
-        format_ = self.format_signature.get(role) if self.format_signature else None
+        formats: Mapping[str, TensorFormat] = self.format_signature or {}
+        format_ = formats.get(role)
         if format_ is None or format_.scale is None:
-            # A signature that leaves the scales open gets the mixed case, which no other gives.
-            granularity = "tensor" if format_ is not None and role == "b" else "channel"
+            # A signature that admits scales of any shape gets the mixed case, which no other gives.
+            granularity = "tensor" if role == "b" and "b_scale" in formats else "channel"
             dtype = self.dtype_of(role, torch.float8_e4m3fn)
             format_ = TensorFormat(dtype, "scaled-fp8", ScaleFormat(torch.float32, granularity))
         # Rows differ in size, so that a scale taken from the wrong one shows.

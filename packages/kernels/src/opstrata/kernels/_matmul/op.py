@@ -9,7 +9,7 @@ from opstrata.kernels._matmul.torch_kernel import torch_applies, torch_scaled_mm
 from opstrata.kernels._precision import matmul
 from opstrata.kernels._registration import FP8_GPU, triton_kernel
 from opstrata.platforms import Requirement
-from opstrata.signatures import FormatSignature, ScaleFormat, TensorFormat, format_signature
+from opstrata.signatures import FormatSignature, ScaleFormat, TensorFormat
 
 BLOCK = 128
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -92,11 +92,11 @@ def _scaled(
 
 _PER_TENSOR, _PER_CHANNEL = _scaled("tensor"), _scaled("channel")
 _PER_BLOCK = _scaled("block", (1, BLOCK), (BLOCK, BLOCK))
-# Admits one scale for a with one for each column of b, and the reverse. Dtypes alone decide it, so
-# selection is cached and does not compare the shapes above on every call.
-_ANY_SCALES = format_signature(
-    **dict.fromkeys(("a", "b"), TensorFormat(_FP8[0])),
-    **dict.fromkeys(("a_scale", "b_scale"), TensorFormat(torch.float32)),
+# Dtypes alone decide these two, so selection is cached and does not compare the shapes above on
+# every call. The second also admits one scale for a with one for each column of b, and the reverse.
+_OPERANDS = FormatSignature(dict.fromkeys(("a", "b"), TensorFormat(_FP8[0])))
+_ANY_SCALES = FormatSignature(
+    {**_OPERANDS, **dict.fromkeys(("a_scale", "b_scale"), TensorFormat(torch.float32))}
 )
 
 
@@ -118,7 +118,7 @@ def _scaled_mm_triton(
 @scaled_mm.kernel(
     "torch",
     platform=Requirement("cuda", features={"fp8"}),
-    formats=(_PER_CHANNEL, _PER_TENSOR, _ANY_SCALES),
+    formats=(_PER_CHANNEL, _PER_TENSOR, _OPERANDS),
     when=torch_applies,
     priority=Priority.PERFORMANT,
 )

@@ -44,8 +44,8 @@ def torch_applies(
         return Declined("needs a dense and row-major, and b dense and column-major")
     if not (_aligned(a) and _aligned(b) and _aligned(a_scale) and _aligned(b_scale)):
         return Declined("needs its tensors to start on 16-byte boundaries")
-    if out_dtype == torch.float64:
-        return Declined("has no float64 result")
+    if torch.float64 in (out_dtype, a_scale.dtype):
+        return Declined("has no float64")
     if bias is not None and not (
         bias.dtype == out_dtype != torch.float32 and bias.stride() == (1,) and _aligned(bias)
     ):
