@@ -294,6 +294,7 @@ PRIVATE = [
     "_C._increment_version",
     "_C._is_alias_of",
     "_C.parse_schema",
+    "_C.TensorBase",
 ]
 
 

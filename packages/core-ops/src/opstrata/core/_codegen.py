@@ -38,6 +38,7 @@ CONSTANTS: dict[str, Any] = {
     "_op_function_mode": _torch.function_mode_active,
     "_op_profiler": _torch.profiler_active,
     "_op_forward_ad": _torch.forward_ad,
+    "_op_size": _torch.leading_size,
     "_op_bump": _torch.bump_versions,
     "_op_shares": _torch.shares_storage,
 }
@@ -105,11 +106,16 @@ def call_source(
             for i, p in enumerate(schema.tensors)
         )
         lists = (p for p in schema.parameters if p.type.element is not None)
+        size = f"_op_size({schema.tensors[0].name})"
+        by_size = [
+            "if _op_split is not None:",
+            f"    _op_run = _op_split[1] if {size} <= _op_split[0] else _op_split[2]",
+        ]
         hit = [
             f"if _op_check({guarded}) and (_op_no_grads or not _op_grad()):",
-            *_indent([*_convert(lists), *_run(schema, selects, contiguous)]),
+            *_indent([*_convert(lists), *by_size * selects, *_run(schema, selects, contiguous)]),
         ]
-        row = "_op_check, _op_no_grads, _op_run, _op_steps"
+        row = "_op_check, _op_no_grads, _op_run, _op_split, _op_steps"
         lines += [
             f"if {' and '.join(conditions)}:",
             # The first row stands apart because starting a loop costs a twentieth of the call.

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from opstrata.core import _codegen, _definition, _settings
+from opstrata.core import _codegen, _definition, _settings, _torch
 from opstrata.core._definition import Definition, Function, Steps
 from opstrata.core._kernel import REFERENCE, Kernel
 from opstrata.core._plugins import load_plugins
@@ -200,12 +200,15 @@ class Selector:
             return accepts
         # `matches` has shown that the argument is one of the op's parameters, and so safe to spell.
         leading = max(arguments[rule.argument].dim() - rule.row_dims, 0)
-        shape = f"{rule.argument}.shape"
-        test = f"{shape}[0]" if leading == 1 else f"_op_prod({shape}[:{leading}])"
+        name = rule.argument
+        test = f"_op_size({name})" if leading == 1 else f"_op_prod({name}.shape[:{leading}])"
         test = f"{rule.first:d} <= {test}" if check_first else test
         test += "" if rule.last is None else f" <= {rule.last:d}"
         test += " and _op_accepts(...)" * (accepts is not None)
-        return self._predicate(test, prod=math.prod, accepts=accepts)
+        predicate = self._predicate(test, size=_torch.leading_size, prod=math.prod, accepts=accepts)
+        if test == f"_op_size({self._definition.spec.schema.tensors[0].name}) <= {rule.last}":
+            vars(predicate)["_opstrata_at_most"] = rule.last  # The shortcut tests this inline.
+        return predicate
 
     def _covers(self, rule: Rule, arguments: Arguments) -> bool:
         test = self._in_range(rule, arguments, None, check_first=True)

@@ -13,10 +13,10 @@ TABLE_SIZE = 8
 # Building a guard costs several dispatches; a full table must not do so on every miss.
 _MISSES_PER_EVICTION = 64
 
-# The guard, whether no tensor requires a gradient, the kernel if one serves every such call, and
-# the steps that find it otherwise.
-Row = tuple[Callable[..., bool], bool, Any, Any]
-_EMPTY: Row = (lambda *tensors: False, False, None, ())
+# The guard; whether no tensor requires a gradient; the kernel, if one serves every such call; a
+# profile's token count with the kernels up to it and above it; and the steps that find any other.
+Row = tuple[Callable[..., bool], bool, Any, Any, Any]
+_EMPTY: Row = (lambda *tensors: False, False, None, None, ())
 
 
 class _Absent(Tensor):
@@ -62,7 +62,12 @@ class Shortcut:
             if self._dispatch_key is None and _torch.has_kernel(self._name, backend):
                 return
         steps = plan()
-        only = steps[0][1] if len(steps) == 1 and steps[0][0] is None else None
+        limit = getattr(steps[0][0], "_opstrata_at_most", None) if steps else None
+        split = None if limit is None else (limit, steps[0][1], _certain(steps[1:]))
         if self.first is not _EMPTY:
             self.rest = (self.first, *self.rest[: TABLE_SIZE - 2])
-        self.first = (_torch.guard_on(guarded), no_grads, only, steps)
+        self.first = (_torch.guard_on(guarded), no_grads, _certain(steps), split, steps)
+
+
+def _certain(steps: Any) -> Any:
+    return steps[0][1] if steps and steps[0][0] is None else None

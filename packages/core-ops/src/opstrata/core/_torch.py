@@ -43,6 +43,8 @@ _parse_schema = _find("_C.parse_schema")
 
 # The public function costs twice as much.
 bump_versions = _find("_C._increment_version") or torch.autograd.graph.increment_version
+# `len(tensor)` goes through Python, and `tensor.shape[0]` builds a tuple.
+leading_size = _find("_C.TensorBase.__len__") or len
 # Safe on tensors that have no storage, unlike the fallback.
 shares_storage: Callable[[Tensor, Tensor], bool] = _find("_C._is_alias_of") or (
     lambda a, b: a.untyped_storage() is b.untyped_storage()

@@ -98,7 +98,7 @@ def _table(results: Results, cases: list[CaseResult]) -> str:
 
 def _chart(cases: list[CaseResult], colours: dict[str, str]) -> bytes:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, NullFormatter, NullLocator
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
     points: dict[tuple[str, str], list[tuple[int, float, float]]] = defaultdict(list)
     for case in cases:
@@ -135,7 +135,8 @@ def _chart(cases: list[CaseResult], colours: dict[str, str]) -> bytes:
     low, high = time.get_ylim()
     formatter = FuncFormatter(lambda value, _: cells.duration(value).replace("us", "µs"))
     time.yaxis.set_major_formatter(formatter)
-    time.yaxis.set_minor_formatter(formatter if high < 10 * low else NullFormatter())
+    time.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,)))
+    time.yaxis.set_minor_locator(NullLocator())
     bandwidth.set_ylim(bottom=0)
     if lines:
         legend = figure.legend(lines, ["."] * len(lines), loc="outside upper center", ncols=6)

@@ -35,33 +35,13 @@ class _Builds:
         self._op = op
         self._tables = tables
         self._tokens = tokens
+        self._learning = threading.Lock()
         self._names = tuple(op.signature.parameters)
-        self._single = typing.get_origin(op.signature.return_annotation) is not tuple
         # The serial and the parallel build, or why there are none.
         self._built: dict[Layout, tuple[Compiled, Compiled] | Declined] = {}
         # Exact sizes and strides are quicker to look up than a layout is to work out.
         self._seen: dict[tuple[Any, ...], Compiled | Declined] = {}
-
-    def find(self, *args: Any) -> Compiled | Declined:
-        key = tuple(
-            [(a.dtype, a.shape, a.stride(), a.is_cpu) if isinstance(a, Tensor) else a for a in args]
-        )
-        seen = self._seen
-        found = seen.get(key)
-        if found is None:
-            if len(seen) >= _MAX_SEEN:
-                seen.clear()
-            found = seen[key] = self._choose(args)
-        return found
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != len(self._names):
-            args = tuple(self._op.bind(*args, **kwargs).values())
-        found = self.find(*args)
-        if isinstance(found, Declined):
-            raise RuntimeError(f"{self._op.name}: the kernel {NAME!r} cannot run: {found.reason}")
-        results = found([a for a in args if isinstance(a, Tensor)])
-        return results[0] if self._single else tuple(results)
+        self.find, self.run = _lookups(op, self._seen, self._learn)
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         arguments = self._op.bind(*args, **kwargs)
@@ -82,7 +62,15 @@ class _Builds:
                 self._built[layout] = serial, parallel
             except BuildError as error:
                 self._built[layout] = Declined(str(error))
-            self._seen = {}
+            with self._learning:
+                self._seen.clear()
+
+    def _learn(self, key: tuple[Any, ...], *args: Any) -> Compiled | Declined:
+        with self._learning:  # So that "not compiled" is never noted after the build has landed.
+            if len(self._seen) >= _MAX_SEEN:
+                self._seen.clear()
+            found = self._seen[key] = self._choose(args)
+        return found
 
     def _choose(self, args: tuple[Any, ...]) -> Compiled | Declined:
         arguments = dict(zip(self._names, args, strict=True))
@@ -98,10 +86,38 @@ class _Builds:
         return builds[work >= _SERIAL_BELOW]
 
 
+def _lookups(op: Op[..., Any], seen: object, learn: object) -> tuple[Any, Any]:
+    """The kernel's `when` and the kernel. Loops over `*args` would double a decode step's call."""
+    names = list(op.signature.parameters)
+    tensors = [name for name in names if op.signature.parameters[name].annotation is Tensor]
+    facts = "{0}.dtype, {0}.shape, {0}.stride(), {0}.is_cpu"
+    key = ", ".join(facts.format(name) if name in tensors else name for name in names)
+    several = typing.get_origin(op.signature.return_annotation) is tuple
+    parameters = ", ".join(names)
+    found = f"""_found = _seen.get(_key := ({key},))
+    if _found is None:
+        _found = _learn(_key, {parameters})"""
+    source = f"""
+def find({parameters}):
+    {found}
+    return _found
+
+def run({parameters}):
+    {found}
+    if not _found:
+        raise RuntimeError("{op.name}: the kernel {NAME!r} cannot run: " + _found.reason)
+    return _found([{", ".join(tensors)}]){"" if several else "[0]"}
+"""
+    scope: dict[str, Any] = {"_seen": seen, "_learn": learn, "__name__": __name__}
+    exec(compile(source, f"<opstrata {op.name} {NAME}>", "exec"), scope)
+    scope["run"].__defaults__ = op.reference.__defaults__
+    return scope["find"], scope["run"]
+
+
 def register_inductor(
     op: Op[..., Any], *, tokens: Mapping[str, int], tables: Collection[str] = ()
 ) -> None:
-    """Give a functional op, with no keyword-only parameter, the kernel "inductor".
+    """Give a functional op, with no optional tensor or keyword-only parameter, the kernel "inductor".
 
     `tokens` maps each argument whose `shape[:k]` varies from call to call to that k. The first
     one's are the token counts, and each other one starts with the same sizes. `tables` names
@@ -114,7 +130,7 @@ def register_inductor(
         when=builds.find,
         prepare=builds.prepare,
         priority=Priority.PERFORMANT,
-    )(functools.wraps(op.reference)(functools.partial(builds.run)))
+    )(functools.wraps(op.reference)(builds.run))
 
 
 def warmup(op: Op[..., Any] | str, /, *args: Any, **kwargs: Any) -> str | None:
