@@ -136,7 +136,7 @@ def test_a_case_reads_back_as_it_is_written(text):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: verify("shrnk"), "did you mean"),
+        (lambda: verify("shrnk"), "unknown op"),
         (lambda: verify(shrink, "watch"), "did you mean 'watched'"),
         (lambda: verify(shrink, example=(1, 2, 3)), r"takes \(x, factor\)"),
         (lambda: verify(shrink, case="y:padded"), "unknown tensor argument 'y'"),

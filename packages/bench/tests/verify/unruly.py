@@ -56,8 +56,9 @@ def doubling(x, out, n, BLOCK: tl.constexpr, V: tl.constexpr):
     if V == "too_much_shared":
         square = values.reshape(256, 256)
         values = tl.dot(square, square + 1).reshape(BLOCK)
-    while V == "spins" and n > 0:
-        n += 0
+    if V == "spins":
+        while n > 0:
+            n += 0
     tl.store(out + at, values * 2, at < n)
 
 

@@ -31,7 +31,8 @@ class InputGenerator:
     `opstrata verify` derives its hard inputs from `generate`: it moves each integer of the shape,
     lays the tensors out in other ways, rescales the floating-point ones and changes the options.
     It never changes the values of an integer tensor, and it drops any call for which `generate` or
-    the op's reference raises. The last four methods tell it what it cannot work out.
+    the op's reference raises. `fixed_arguments`, `nonfinite_values`, `option_values` and
+    `size_limits` tell it what it cannot work out.
     """
 
     def __init__(

@@ -51,6 +51,11 @@ class Case:
         )
 
     @property
+    def intricacy(self) -> int:
+        """A change to one argument says more about a bug than a change to all."""
+        return 2 * self.deviations + sum(name == ALL for name, _ in (*self.layouts, *self.values))
+
+    @property
     def digest(self) -> int:
         """Spreads arbitrary choices over the cases, the same way in every process."""
         return zlib.crc32(str(self).encode())

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import dtype_name
 from opstrata.bench._triton import UNDEFINED
@@ -59,6 +61,17 @@ Event = Started | Finished
 
 
 def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
+    # The tensors are small, so threads only wait for one another, unless the kernel uses them.
+    threads = torch.get_num_threads()
+    if Target(job.subject, job.kernel, job.device).stand_in is not None:
+        torch.set_num_threads(1)
+    try:
+        yield from _run_variants(job, earlier)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _run_variants(job: Job, earlier: Sequence[Finished]) -> Iterator[Event]:
     seen: set[str] = set()
     history = list(earlier)
     for number, variant in enumerate(job.variants()):
@@ -175,7 +188,7 @@ class _Series:
             or bool(self._job.calls)
         )
         yield Started(
-            self._number, str(case), (case.deviations, sum(n for _, n in case.sizes)), slow
+            self._number, str(case), (case.intricacy, sum(n for _, n in case.sizes)), slow
         )
         event = Finished(self._number, str(case), counts=counts)
         try:
@@ -194,7 +207,7 @@ class _Series:
             ran_on += f" as {name}" * (target.stand_in is not None)
         event = replace(
             event,
-            rank=(case.deviations, checker.elements),
+            rank=(case.intricacy, checker.elements),
             ran_on=ran_on,
             interpreted=target.interpreted or target.stand_in is not None,
             notes=frozenset(checker.remarks - {UNDEFINED}),

@@ -80,6 +80,7 @@ class _Step:
     outputs: list[_Slot]
     rounds: bool
     terms: int
+    feeds_dot: bool = False
     final: bool = False  # Its result is only moved into an output, whose rounding is known.
 
 
@@ -102,7 +103,11 @@ class Tape(_torch.DispatchMode):
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), self:
             result = run()
         feeds_arithmetic: set[int] = set()
+        feeds_dot: set[int] = set()
         for step in reversed(self._steps):
+            step.feeds_dot = any(slot.storage in feeds_dot for slot in step.outputs)
+            if step.feeds_dot or step.name in _DOTS:
+                feeds_dot.update(slot.storage for slot in step.inputs)
             step.final = not any(slot.storage in feeds_arithmetic for slot in step.outputs)
             if not step.final or not (step.name in _MOVES or step.func.is_view):
                 feeds_arithmetic.update(slot.storage for slot in step.inputs)
@@ -214,9 +219,12 @@ class _Shaker:
             return value
         size = self._float_error(step, slot.dtype)
         work = self._noise.work
-        # Tensor cores take their operands in the narrow dtype, and a bias may be added in it.
-        is_bias = step.name.startswith(("add", "badd")) and slot is step.inputs[0]
-        if step.name in _DOTS and (is_bias or not torch.equal(value.to(work).double(), value)):
+        # Tensor cores take their operands in the narrow dtype. One that is exact in it may still
+        # be rounded: a query, once the scale of its scores is folded in, or a bias, as it is added.
+        anyway = slot is step.inputs[0] and (
+            step.feeds_dot or step.name.startswith(("add", "badd"))
+        )
+        if step.name in _DOTS and (anyway or not torch.equal(value.to(work).double(), value)):
             return self._shaken(value, max(size, unit(work)), work)
         return torch.addcmul(
             value, _finite(value), self._draw(value), value=size * self._noise.gain
