@@ -15,7 +15,7 @@ from opstrata import kernels
 from opstrata.bench._triton import cross_compile, interpret
 from opstrata.bench._verify import check_call
 from opstrata.core import Op
-from opstrata.platforms import Platform, get_platform
+from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
@@ -162,7 +162,7 @@ def test_quantize_shows_infinity_and_nan_as_the_reference_does(dtype, device):
 
 
 def test_attention_declines_a_head_too_large_for_its_tile():
-    with interpret():
+    with use_platform("h100"):
         explanation = kernels.paged_attention.explain(**example("paged_attention", head_size=512))
     assert explanation.selected == "reference"
     assert "at most 256" in explanation.reasons["triton"]
@@ -183,8 +183,9 @@ def test_attention_declines_a_head_too_large_for_its_tile():
 )
 def test_scaled_mm_selects_torchs_own_product_where_it_applies(change, selected):
     arguments = example("scaled_mm", torch.bfloat16)
+    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), arguments)
     arguments.update({key: changed(arguments[key]) for key, changed in change.items()})
-    with interpret():
+    with use_platform("h100"):
         assert kernels.scaled_mm.explain(**arguments).selected == selected
 
 

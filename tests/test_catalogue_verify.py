@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 
 from opstrata import kernels
 from opstrata.bench._verify import verify
@@ -52,7 +53,9 @@ def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
     ran = set()
     for case, number in itertools.product(cases, range(len(formats))):
         ran |= passed(verify(name, kernel, device=device, case=f"{case} format#{number}"))
-    assert len({format_ or dtype for dtype, format_ in ran}) == len(formats)
+    per_tensor_only = (kernel, device) == ("torch", "cpu") and torch.__version__ < "2.13"
+    expected = 1 if per_tensor_only else len(formats)
+    assert len({format_ or dtype for dtype, format_ in ran}) == expected
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "softmax", "write_kv_cache"])

@@ -60,9 +60,10 @@ def write_kv_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    index = own_indices(ROWS)[:, None]
-    token, head = index // HEADS, index % HEADS
+    index = own_indices(ROWS)
+    token = index // HEADS
     slot = tl.load(slots + token * slot_stride, mask=token < tokens, other=-1).to(tl.int64)
+    token, head, slot = token[:, None], (index % HEADS)[:, None], slot[:, None]
     page, row = slot // PAGE_SIZE, slot % PAGE_SIZE
     kept = (slot >= 0) & (page < pages)
     key += token * key_strides[0] + head * key_strides[1]

@@ -58,7 +58,10 @@ def torch_applies(
     dense = a_scale.stride() == (1, 1) and b_scale.stride() in ((1, 1), (width, 1))
     if out_dtype != torch.bfloat16 or not dense:
         return Declined("needs row and column scales to be dense, with a bfloat16 result")
-    return _CPU_HAS_ROWWISE or not a.is_cpu or Declined("has no row scales on the CPU before 2.13")
+    # Asked of the storage, because a CPU tensor under verification says that it is on a GPU.
+    if not _CPU_HAS_ROWWISE and a.untyped_storage().device.type == "cpu":
+        return Declined("has no row scales on the CPU before torch 2.13")
+    return True
 
 
 def _aligned(tensor: Tensor) -> bool:

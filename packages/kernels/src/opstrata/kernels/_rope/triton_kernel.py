@@ -78,8 +78,8 @@ def rope_kernel(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    token = own_indices(1)[:, None]
-    position = tl.load(positions + token * position_stride).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.full((1, 1), tl.load(positions + token * position_stride), tl.int64)
     known = (position >= 0) & (position < max_position)
     cache += position * cache_strides[0]
 
