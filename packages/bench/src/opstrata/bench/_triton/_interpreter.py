@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opstrata.bench._triton import _host
 from opstrata.bench._triton._builder import Handle, Unsupported
-from opstrata.bench._triton._language import is_kernel_frame, language, scalar, translated
+from opstrata.bench._triton._language import as_jit, is_kernel_frame, language, scalar, translated
 from opstrata.bench._triton._memory import Memory
 from opstrata.bench._triton._meter import work_done
 from opstrata.bench._triton._patching import patched
@@ -130,13 +130,14 @@ def interpret(
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if not warmup:
             with patched([(run, "is_launching", True)]):
-                run._launch(kernel, args, kwargs, grid)
+                run._launch(as_jit(kernel), args, kwargs, grid)
 
+    kinds = JITFunction, stock.InterpretedFunction
     tuning = _host.tuning(lambda index, count: index == config % count)
     with _host.lock, contextlib.ExitStack() as stack:
         if platform is not None:
             stack.enter_context(_host.pretend(stack.enter_context(use_platform(platform)), "cpu"))
-        stack.enter_context(patched([(JITFunction, "run", launch), tuning]))
+        stack.enter_context(patched([*((kind, "run", launch) for kind in kinds), tuning]))
         yield run
 
 

@@ -41,9 +41,18 @@ def scalar(value: float, type_: Any) -> Any:
     return tl.tensor(holding(np.array([value]), type_), type_)
 
 
+def as_jit(function: Any) -> Any:
+    """Under TRITON_INTERPRET, `triton.jit` makes functions for the stock interpreter instead."""
+    return function if isinstance(function, JITFunction) else _jit(function.fn)
+
+
+_jit = functools.cache(JITFunction)
+
+
 def translated(function: Any) -> Callable[..., Any]:
     """Unlike the stock rewriter, this sees closures and leaves the module's globals alone."""
     if function.fn not in _translated:
+        function = as_jit(function)
         tree = _Rewriter().visit(function.parse())
         definition = tree.body[0]
         definition.returns = None
@@ -233,6 +242,7 @@ def _patches() -> list[Patch]:
         (tl.tensor, "__index__", _index),
         (tl.tensor, "__bool__", _truth),
         (JITFunction, "__call__", _called),
+        (stock.InterpretedFunction, "__call__", _called),
         (JITFunction, "__get__", _bound),
         (stock, "_get_np_dtype", numpy_dtype),
         (builder, "__class__", Builder),

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from opstrata.bench._cases import from_workload, has_inputs
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import AnyOp, find_device, find_dtype, find_ops, load_modules
@@ -16,6 +14,7 @@ from opstrata.bench._verify._isolation import run_isolated
 from opstrata.bench._verify._job import Job, ReadyCall
 from opstrata.bench._verify._report import Result
 from opstrata.bench._verify._subject import subject_of
+from opstrata.bench._verify._target import threads
 from opstrata.bench._workload import Workload
 from opstrata.core import Kernel, registered_ops
 
@@ -32,19 +31,15 @@ class Request:
     workload: Path | None = None
 
     def run(self, timeout: float) -> Iterator[Result]:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # A child that is forked after OpenMP has started would hang.
-        try:
+        with threads(1) as before:  # A child that is forked after OpenMP has started would hang.
             for index, job in enumerate(self.jobs()):
                 if job.calls or self.ops or (job.subject.op and has_inputs(job.subject.op)):
                     yield from run_isolated(
-                        job, functools.partial(self._job, index), timeout, threads
+                        job, functools.partial(self._job, index), timeout, before
                     )
                 else:
                     reason = "the op has no input generator"
                     yield Result(job.subject.name, job.kernel_name, "", declined={reason: 1})
-        finally:
-            torch.set_num_threads(threads)
 
     def jobs(self) -> list[Job]:
         load_modules(self.load)

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import dtype_name
 from opstrata.bench._triton import UNDEFINED
@@ -21,7 +19,7 @@ from opstrata.bench._verify._job import Job, Variant
 from opstrata.bench._verify._plan import Plan, contract_cases
 from opstrata.bench._verify._report import Failure, Result
 from opstrata.bench._verify._subject import Fault
-from opstrata.bench._verify._target import Target
+from opstrata.bench._verify._target import Target, threads
 from opstrata.bench._verify._tensors import tensors_of
 from opstrata.platforms import get_platform
 
@@ -61,22 +59,17 @@ Event = Started | Finished
 
 
 def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
-    # The tensors are small, so threads only wait for one another, unless the kernel uses them.
-    threads = torch.get_num_threads()
-    if Target(job.subject, job.kernel, job.device).stand_in is not None:
-        torch.set_num_threads(1)
-    try:
-        yield from _run_variants(job, earlier)
-    finally:
-        torch.set_num_threads(threads)
+    # The verifier's tensors are small, so on a busy machine threads only wait for one another.
+    with threads(1) as before:
+        yield from _run_variants(job, earlier, before)
 
 
-def _run_variants(job: Job, earlier: Sequence[Finished]) -> Iterator[Event]:
+def _run_variants(job: Job, earlier: Sequence[Finished], kernel_threads: int) -> Iterator[Event]:
     seen: set[str] = set()
     history = list(earlier)
     for number, variant in enumerate(job.variants()):
         inputs = job.inputs(variant)
-        target = Target(job.subject, job.kernel, job.device, variant.signature)
+        target = Target(job.subject, job.kernel, job.device, variant.signature, kernel_threads)
         try:
             cases, identity = _cases(job, inputs, target, len(seen))
         except Refused as error:

@@ -28,12 +28,14 @@ class Target:
         subject: Subject,
         kernel: Kernel | None,
         device: torch.device,
-        signature: FormatSignature | None = None,
+        signature: FormatSignature | None,
+        kernel_threads: int,
     ) -> None:
         self.subject, self.kernel, self.device = subject, kernel, device
         self.interpreted = False  # Whether a Triton launch has been seen on the CPU.
         self.remarks: set[str] = set()
         self._seconds_preparing = 0.0
+        self._threads = kernel_threads
         self._key: str | None = None
         self.stand_in: Platform | None = None
         if device.type == "cpu" and kernel is not None:
@@ -90,20 +92,38 @@ class Target:
     def surroundings(self, arguments: Arguments | None, **options: Any) -> Iterator[None]:
         """`options` are the interpreter's."""
         if self.device.type != "cpu" or not _triton.AVAILABLE:
-            with use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext():
+            played = use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext()
+            with played, threads(self._threads):
                 yield
             return
-        with _triton.interpret(
-            arguments,
-            writable=self.subject.mutated,
-            platform=self.stand_in,
-            **options,
-        ) as run:
+        native = self.stand_in is None and not self.interpreted
+        with (
+            threads(self._threads if native else 1),
+            _triton.interpret(
+                arguments,
+                writable=self.subject.mutated,
+                platform=self.stand_in,
+                **options,
+            ) as run,
+        ):
             try:
                 yield
             finally:
                 self.interpreted |= run.launches > 0
                 self.remarks = run.remarks
+
+
+@contextmanager
+def threads(count: int) -> Iterator[int]:
+    """Yields how many torch had before."""
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield before
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
 
 
 def _stand_in(kernel: Kernel, signature: FormatSignature | None) -> Platform | None:

@@ -1,5 +1,6 @@
 """`opstrata compile`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -25,6 +26,8 @@ def compile_(
     json: Json = None,
 ) -> None:
     """Build Triton kernels for a GPU that is not here, and report what they use of it."""
+    os.environ.pop("TRITON_INTERPRET", None)  # With it set, triton.jit cannot compile.
+
     from opstrata.bench import _files, _lookup, _shapes
     from opstrata.bench._cases import has_inputs, shape_keys
     from opstrata.bench._compile import Build, CompileReport, compile_kernels, find_target
