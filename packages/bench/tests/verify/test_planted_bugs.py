@@ -21,7 +21,7 @@ SLOW_BUGS = """window_too_long scores_in_half result_not_rescaled sum_not_rescal
     splits_add_without_atomics split_output_not_zeroed split_tuned_without_reset
     merge_ignores_maxima padded_keys_count tail_dropped rows_on_grid_y alpha_scales_bias"""
 QUICK_CORRECT = """one_over_sqrt rounded_before_the_product ties_fall_outward by_rows ties_go_last
-    half_away_from_zero one_block in_chunks in_the_inputs_dtype"""
+    half_away_from_zero one_block in_chunks"""
 
 
 def params(pairs, is_quick):

@@ -46,6 +46,8 @@ _NEAR_ONE = _names("""
     tanh erf erfc sigmoid sin cos log log2 log1p expm1 softplus elu
 """)
 _NEAR_INPUT = ("gelu", "silu", "mish")
+# These may be computed as exp(x - logsumexp(x)), which errs by a rounding of x even at the maximum.
+_BY_LOG_SUM = ("_softmax", "_safe_softmax", "_log_softmax")
 
 _POOL = 2**19
 
@@ -95,9 +97,6 @@ class Tape(_torch.DispatchMode):
         self._slots: dict[int, tuple[_Slot, Tensor]] = {}  # Holding a tensor keeps its id unique.
         self._leaves: dict[int, Tensor] = {}
         self._written: set[int] = set()
-
-    def __len__(self) -> int:
-        return len(self._steps)
 
     def record(self, run: Callable[[], Any]) -> Any:
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), self:
@@ -239,6 +238,9 @@ class _Shaker:
         if step.name in _NEAR_ONE or step.name in _NEAR_INPUT:
             scale = 1 if step.name in _NEAR_ONE else _finite(source)
             shaken += scale * size * self._noise.gain / 2 * self._draw(value)
+        if step.name in _BY_LOG_SUM:
+            scale = _finite(source) * (value if step.name != "_log_softmax" else 1)
+            shaken += scale * 4 * unit(torch.float32) * self._noise.gain * self._draw(value)
         value.copy_(shaken)
 
     def _float_error(self, step: _Step, dtype: torch.dtype) -> float:
