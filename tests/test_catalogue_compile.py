@@ -98,3 +98,41 @@ def test_neither_batch_nor_sequence_length_of_a_strided_input_recompiles():
 
     sizes = [(1, 1), (1, 16), (16, 1), (3, 7)]
     assert len(set.union(*(binaries("rms_norm", heads_of_fused_qkv(*s)) for s in sizes))) == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("rms_norm", {"hidden": 1}, {"cast_before_weight": True}),
+        ("fused_add_rms_norm", {"hidden": 20001}, {"cast_before_weight": True}),
+        ("gelu_and_mul", {"intermediate": 3}, {"approximate": "tanh"}),
+        ("rope", {"query_heads": 1, "kv_heads": 0, "head_size": 3}, {"interleaved": True}),
+        ("rope", {"query_heads": 130, "rotary": 24}, {"interleaved": True}),
+        ("softmax", {"vocab": 1}, {}),
+        ("softmax", {"vocab": 50257}, {}),
+        ("quantize_fp8", {"hidden": 70001, "group_size": 40000}, {}),
+        ("quantize_fp8", {"hidden": 5, "group_size": 1}, {}),
+        ("scaled_mm", {"hidden": 0, "intermediate": 1, "bias": True}, {}),
+        (
+            "scaled_mm",
+            {"hidden": 100, "intermediate": 130, "bias": True},
+            {"out_dtype": torch.float32},
+        ),
+        ("write_kv_cache", {"kv_heads": 1, "head_size": 2100, "page_size": 1}, {}),
+        ("paged_attention", {"kv_heads": 1, "head_size": 1, "page_size": 1}, {"soft_cap": 5.0}),
+        ("paged_attention", {"head_size": 256, "page_size": 24}, {"window": 1}),
+        ("apply_penalties", {"vocab": 1, "prompt": 0, "output": 0}, {}),
+        ("get_token_bin_counts_and_mask", {"vocab": 1, "length": 0}, {}),
+    ],
+    ids=str,
+)
+def test_odd_sizes_and_options_that_the_interpreter_takes_also_build(name, shape, options, target):
+    inputs = get_input_generator("opstrata", name, torch.float16, {}, device="meta")
+    arguments = inputs.generate(**{**get_benchmark_shapes("opstrata", name)[0], **shape})
+    if name in NEED_FP8 and target == "gfx942":
+        target = "sm_100"
+    with cross_compile(target) as launches:
+        OPS[name].kernels["triton"].function(**OPS[name].bind(**{**arguments, **options}))
+    assert {launch.over_limit for launch in launches} == {None}

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from opstrata import kernels
-from opstrata.bench._verify import verify
+from opstrata.bench._verify import check_call, verify
 from opstrata.core import Op
 from opstrata.platforms import get_platform
-from opstrata.signatures import get_standard_shapes
+from opstrata.signatures import get_input_generator, get_standard_shapes
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 KERNELS = [(name, kernel) for name, op in OPS.items() for kernel in list(op.kernels)[:-1]]
@@ -30,7 +30,7 @@ OPTIONS = {
 
 def passed(report):
     """The dtypes and formats that ran."""
-    assert not report.failures, report
+    assert not report.failures, str(report)
     return {(result.dtype, result.format) for result in report.results if result.passed}
 
 
@@ -66,6 +66,17 @@ def test_some_pass_every_case_in_float16(name):
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS if kernel == "inductor"])
 def test_each_reference_gives_a_tuned_cpu_kernel(name):
     assert passed(verify(name, "inductor", device="cpu", dtype="bfloat16", case="shape#0"))
+
+
+@pytest.mark.parametrize("name", ["quantize_fp8", "scaled_mm"])
+def test_inductor_keeps_the_partial_block_of_smollm2s_width(name):
+    op, blocks = OPS[name], kernels.scaled_mm.kernels["triton"].formats[2]
+    inputs = get_input_generator(
+        "opstrata", name, torch.float32, {}, format_signature=blocks, device="cpu"
+    )
+    own = {"intermediate": 200} if name == "scaled_mm" else {"group_size": 128}
+    arguments = inputs.generate(tokens=5, hidden=576, **own)
+    assert check_call(op, torch.compile(op.reference, fullgraph=True), arguments) is None
 
 
 @pytest.mark.exhaustive

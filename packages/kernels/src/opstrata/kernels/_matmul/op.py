@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opstrata.core import Priority, op
 from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
@@ -33,10 +34,12 @@ def scaled_mm(
     blockwise = _check(a, b, a_scale, b_scale, bias, out_dtype)
     left, right = a.to(a_scale.dtype), b.to(a_scale.dtype)
     if blockwise:
-        depth, width = b.shape
-        left = left * a_scale.repeat_interleave(BLOCK, 1)[:, :depth]
-        b_scale = b_scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-        product = matmul(left, right * b_scale[:depth, :width])
+        # Padded to whole blocks: Inductor's CPU backend loses a partial one if the scales are cut.
+        (steps, strips), (depth, width) = b_scale.shape, b.shape
+        left = pad(left, (0, -depth % BLOCK)).unflatten(1, (steps, BLOCK)) * a_scale[:, :, None]
+        right = pad(right, (0, -width % BLOCK, 0, -depth % BLOCK))
+        right = right.reshape(steps, BLOCK, strips, BLOCK) * b_scale[:, None, :, None]
+        product = matmul(left.flatten(1), right.flatten(2).flatten(0, 1))[:, :width]
     else:
         product = matmul(left, right) * a_scale.reshape(-1, 1) * b_scale.reshape(1, -1)
     return (product if bias is None else product + bias.to(product.dtype)).to(out_dtype)

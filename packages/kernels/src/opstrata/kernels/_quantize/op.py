@@ -22,13 +22,20 @@ def quantize_fp8(x: Tensor, group_size: int | None = None) -> tuple[Tensor, Tens
     infinity or NaN gets that as its scale. No gradient passes through.
     """
     group, width = _checked_group(x, group_size), x.shape[-1]
-    values = widen(x.detach())
-    if width % group:
-        values = torch.nn.functional.pad(values, (0, -width % group))
-    values = values.unflatten(-1, (values.shape[-1] // group, group))
-    scale = (values.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=LEAST_SCALE)
-    data = (values / scale).clamp(-LARGEST, LARGEST).flatten(-2)[..., :width]
-    return data.to(torch.float8_e4m3fn), scale.squeeze(-1)
+    values, whole = widen(x.detach()), width // group
+    data, scale = _quantize(values[..., : whole * group].unflatten(-1, (whole, group)))
+    if width % group == 0:
+        return data, scale
+    # Not by padding and slicing, which Inductor's CPU backend compiles to a loop that stops at the
+    # last whole group.
+    last_data, last_scale = _quantize(values[..., None, whole * group :])
+    return torch.cat([data, last_data], -1), torch.cat([scale, last_scale], -1)
+
+
+def _quantize(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (groups.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=LEAST_SCALE)
+    data = (groups / scale).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+    return data.flatten(-2), scale.squeeze(-1)
 
 
 def _checked_group(x: Tensor, group_size: int | None) -> int:
