@@ -1,6 +1,7 @@
 """`opstrata verify`, `opstrata compile` and the pytest plugin, as a user runs them."""
 
 import json
+import multiprocessing
 import shlex
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def opstrata(*args):
 
 @pytest.fixture
 def run(capsys):
-    """In this process, for commands that start no child."""
+    """In this process, which has threads and so must not fork."""
 
     def run(*args):
         with pytest.raises(SystemExit) as exit_:
@@ -57,6 +58,15 @@ def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_rep
     again = opstrata(*shlex.split(failures["crash"]["command"])[1:])
     assert again.returncode == 1
     assert "SIGSEGV" in again.stdout
+
+
+@pytest.mark.exhaustive
+def test_a_child_that_is_spawned_as_for_a_gpu_finds_its_job_again(run, monkeypatch):
+    spawning = multiprocessing.get_context("spawn")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawning)
+    status, out, _ = run("verify", *UNRULY, "--kernel", "dies", "--case", "tokens=0")
+    assert status == 1
+    assert "SIGSEGV" in out
 
 
 def test_an_endless_loop_in_a_triton_kernel_is_a_hang_even_in_this_process():

@@ -80,6 +80,8 @@ class Checker:
                     )
             except OverBudget:
                 raise Declined("the reference takes too long") from None
+            except (MemoryError, torch.OutOfMemoryError):
+                raise Declined("too large for this device's memory") from None
             except Exception as error:
                 raise Invalid(f"{type(error).__name__}: {error}") from None
             found = found or (values, RoughExpectation(subject, values, self._own_result))

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from opstrata.bench._cases import from_workload, has_inputs
+from opstrata.bench._cases import Case, from_workload, has_inputs
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import AnyOp, find_device, find_dtype, find_ops, load_modules
+from opstrata.bench._memory import too_large
 from opstrata.bench._verify._api import kernels_of
 from opstrata.bench._verify._case import parse_case
 from opstrata.bench._verify._isolation import run_isolated
@@ -53,7 +55,7 @@ class Request:
                 Workload.load(self.workload), find_ops(self.ops) if self.ops else None
             ):
                 calls.setdefault(call.op, []).append(
-                    (call.dtype, functools.partial(call.make, device))
+                    (call.dtype, functools.partial(_made, call, device))
                 )
         ops = list(calls) or chosen_ops(self.ops, bool(self.load))
         if case is not None and len(ops) > 1:
@@ -75,6 +77,12 @@ class Request:
 
     def _job(self, index: int) -> Job:
         return self.jobs()[index]
+
+
+def _made(call: Case, device: torch.device) -> dict[str, Any]:
+    if too_large(call, device):
+        raise MemoryError
+    return call.make(device)
 
 
 def chosen_ops(names: Sequence[str], loaded: bool) -> list[AnyOp]:
