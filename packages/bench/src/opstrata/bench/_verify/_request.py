@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from opstrata.bench._cases import Case, from_workload, has_inputs
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import AnyOp, find_device, find_dtype, find_ops, load_modules
