@@ -64,7 +64,7 @@ def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_rep
 def test_a_child_that_is_spawned_as_for_a_gpu_finds_its_job_again(run, monkeypatch):
     spawning = multiprocessing.get_context("spawn")
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawning)
-    status, out, _ = run("verify", *UNRULY, "--kernel", "dies", "--case", "tokens=0")
+    status, out, _ = run("verify", "double", *UNRULY, "--kernel", "dies", "--case", "tokens=0")
     assert status == 1
     assert "SIGSEGV" in out
 

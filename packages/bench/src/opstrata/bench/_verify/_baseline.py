@@ -73,7 +73,7 @@ class Baseline:
                 yield case.but(grown=None)
 
     def _uneven(self, case: Case) -> Case:
-        if (key := self.sizes.width) is None:
+        if (key := self.sizes.width) is None or not self.sizes.is_served(case):
             return case
         width = dict(case.sizes)[key]
         for size in (203 if width > 128 else max(width, 32) + 11, width + 11):

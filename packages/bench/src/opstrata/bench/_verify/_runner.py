@@ -157,7 +157,7 @@ class _Series:
             return 1_000_000
         if case.grown is None:
             return 150_000
-        return 40_000 if not self._number and len(case.sizes) < 4 else 12_000
+        return 18_000 if self._number else 32_000
 
     def _shrink(self, case: Case, kind: str) -> Iterator[Event]:
         if self._job.subject.op is None:
