@@ -65,17 +65,17 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Document:
-    calls: tuple["_SavedCall", ...]
-    merged: int
-    unrecorded: int
-
-
-@dataclass(frozen=True)
 class _SavedCall:
     op: str
     arguments: dict[str, Any]
     count: int
+
+
+@dataclass(frozen=True)
+class _Document:
+    calls: tuple[_SavedCall, ...]
+    merged: int
+    unrecorded: int
 
 
 class Workload:
