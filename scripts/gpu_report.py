@@ -42,7 +42,7 @@ TOKENS = (4096, 64, 1, 16384, 512, 256)
 
 
 def with_pytest(seconds: float) -> dict[str, str]:
-    files = [f for f in ROOT.glob("**/tests/**/test_*.py") if ".nox" not in f.parts]
+    files = [*ROOT.glob("tests/test_*.py"), *ROOT.glob("packages/*/tests/**/test_*.py")]
     marked = [str(f) for f in sorted(files) if "mark.gpu" in f.read_text(encoding="utf-8")]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
@@ -113,7 +113,10 @@ def main() -> int:
 
     print(get_platform(device), flush=True)
     share = 0.45 * given.seconds
-    tests = with_pytest(share) if find_spec("pytest") else without_pytest(ops, device, share)
+    try:
+        tests = with_pytest(share) if find_spec("pytest") else without_pytest(ops, device, share)
+    except Exception as error:
+        tests = {"the tests": f"failed: {first_line(error)}"}
     cases, measured, errors = in_order(ops, device), [], {}
 
     def save() -> Results:

@@ -231,3 +231,29 @@ def test_a_second_process_reuses_the_disk_cache_but_never_a_stale_graph(run_pyth
     *again, _, hits = run_python(source, "first", DTYPE="float32").split()
     assert (again, int(hits) >= 3) == (first, True)
     assert run_python(source, "edited", DTYPE="float64").split()[:4] == ["3.0", "5.0", "7.0", "6.0"]
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_autocast_changes_no_route_s_result(ns, gradient):
+    @op(f"{ns}::product")
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight
+
+    x, weight = torch.randn(4, 4), torch.randn(4, 4, requires_grad=gradient)
+    compiled = torch.compile(lambda *a: product(*a), backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu"):
+        results = [product(x, weight), product(x, weight), compiled(x, weight)]
+        with inline_references(product):
+            results.append(compiled(x, weight))
+        assert (x @ weight).dtype == torch.bfloat16
+    torch.testing.assert_close(results, [x @ weight] * 4)
+
+
+def test_an_inlined_op_gets_a_float_for_an_int_as_an_eager_one_does(ns):
+    @op(f"{ns}::f")
+    def f(x: Tensor, a: float, *, b: float) -> tuple[Tensor, Tensor]:
+        return x * a, x * b
+
+    compiled = torch.compile(lambda x: f(x, 2, b=3), backend="aot_eager", fullgraph=True)
+    with inline_references(f):
+        assert [result.dtype for result in compiled(torch.arange(2))] == [torch.float32] * 2

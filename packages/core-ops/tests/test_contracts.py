@@ -72,3 +72,15 @@ def test_the_environment_turns_checking_on(run_python):
             print(error)
     """
     assert "add it to mutates_args" in run_python(source, OPSTRATA_CHECK="1")
+
+
+def test_an_untraceable_reference_passes_but_a_fake_that_raises_does_not(ns):
+    @op(f"{ns}::f")
+    def f(x: Tensor) -> Tensor:
+        return x * 2 if x.sum() > 0 else x * 3
+
+    with check_contracts():
+        assert f(torch.ones(1)).item() == 2
+        f.register_fake(lambda x: 1 / 0)
+        with pytest.raises(ContractError, match="its fake raises ZeroDivisionError"):
+            f(torch.ones(1))

@@ -76,6 +76,8 @@ def test_a_profile_prepares_its_winner(ns, edited):
     g.kernel("small", when=lambda x: bool(ready), prepare=ready.append)(lambda x: x * 2)
     assert g(torch.ones(1)).item() == 0
     load_profile(edited({"op": g.name}))
+    assert g.explain(torch.ones(1)).selected == "small"
+    ready.clear()
     assert ([g(torch.ones(1)).item() for _ in range(3)], len(ready)) == ([2, 2, 2], 1)
 
 

@@ -313,3 +313,16 @@ def test_an_op_without_tensor_arguments_runs_and_traces(ns):
 
     compiled = torch.compile(lambda: f(2, torch.device("cpu")), backend="aot_eager", fullgraph=True)
     assert f(2, "cpu").tolist() == compiled().tolist() == [1, 1]
+
+
+def test_a_reload_drops_the_backward_and_the_kernels_that_its_module_no_longer_has(
+    ns, write_module
+):
+    head = f"@op('{ns}::f')\ndef f(x: Tensor) -> Tensor: return x * FACTOR\n"
+    extras = "f.kernel('old')(lambda x: x * 2)\nf.register_autograd(lambda ctx, g: g * 2)\n"
+    f = write_module(ns, f"{head}{extras}FACTOR = 2").f
+    f.kernel("plugin", when=lambda x: False)(triple)
+    write_module(ns, f"{head}FACTOR = 3")
+    x = torch.ones(1, requires_grad=True)
+    f(x).backward()
+    assert (f(ONE).item(), x.grad.item(), list(f.kernels)) == (3, 3, ["plugin", "reference"])

@@ -196,3 +196,11 @@ def test_an_observer_sees_each_call_once_and_none_afterwards(f):
         f(ONE), f(ONE, level=2), f.overload(ONE, -1)
     f(ONE)
     assert seen == [(f.name, 0), (f.name, 2), (f.name, -1)]
+
+
+def test_a_kernel_s_view_of_an_input_is_copied(f):
+    f.kernel("view", priority=999)(lambda x, level: x.view(-1))
+    x = torch.ones(2)
+    for _ in range(3):
+        f(x).add_(1)
+    assert x.tolist() == [1, 1]

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,7 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opstrata.kernels import fused_add_rms_norm, rms_norm, warmup
+from opstrata.core import load_profile
+from opstrata.kernels import fused_add_rms_norm, rms_norm, silu_and_mul, warmup
+from opstrata.platforms import get_platform
 
 WIDTH = 200  # No other test compiles for it.
 
@@ -80,3 +83,19 @@ def test_with_no_compiler_the_reference_serves_and_says_why(tmp_path):
     assert done.stdout.startswith("reference tensor(8.)")
     assert "no C++ compiler was found" in done.stdout
     assert "will not serve: no C++ compiler" in done.stderr
+
+
+def test_a_profile_s_winner_is_built_from_inside_a_compiled_graph(tmp_path):
+    rule = {"op": "opstrata::silu_and_mul", "kernel": "inductor", "dtypes": {"x": "float32"}}
+    rule |= {"token_argument": "x", "row_dims": 1, "min_tokens": 0, "max_tokens": None}
+    hardware = {"kind": "cpu", "name": get_platform("cpu").name}
+    profile = {"format": "opstrata.profile", "version": 1, "hardware": hardware, "rules": [rule]}
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    x = torch.randn(2, 2 * WIDTH)
+    load_profile(tmp_path / "profile.json")
+    try:
+        found = torch.compile(lambda x: silu_and_mul(x) + 1, backend="aot_eager")(x)
+    finally:
+        load_profile(None)
+    torch.testing.assert_close(found, functional.silu(x[:, :WIDTH]) * x[:, WIDTH:] + 1)
+    assert selected(silu_and_mul, x) == "inductor"

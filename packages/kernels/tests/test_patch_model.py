@@ -167,3 +167,17 @@ def test_smollm2_gives_the_same_greedy_tokens():
     expected = model.generate(**prompt, do_sample=False, max_new_tokens=48)
     assert len(patch_model(model).replaced) == 121
     assert torch.equal(model.generate(**prompt, do_sample=False, max_new_tokens=48), expected)
+
+
+@uncompiled
+@torch.no_grad()
+def test_a_patched_mlp_works_under_vmap_and_global_hooks_and_a_hooked_activation_is_left():
+    model, x, seen = tiny("llama"), torch.randn(2, 3, 32), []
+    mlp = model.model.layers[0].mlp
+    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *_: None)
+    expected = mlp(x)
+    assert "hook" in patch_model(model).left["model.layers.1.mlp"]
+    torch.testing.assert_close(torch.vmap(mlp)(x), expected, atol=1e-4, rtol=1e-4)
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        mlp(x)
+    assert seen == [mlp.gate_proj, mlp.up_proj, mlp.down_proj, mlp]

@@ -21,7 +21,7 @@ def rows_of(path):
 
 
 def test_it_times_kernels_beside_baselines_and_lists_those_that_cannot_run(cli):
-    run = cli("bench scale --dtype fp32 --peers --json out.json")
+    run = cli("bench measured::scale --dtype fp32 --peers --json out.json")
     assert (run.code, "[2/2] measured::scale float32 tokens=16" in run.err) == (0, True)
     results = Results.load("out.json")
     assert [(case.tokens, case.bytes) for case in results.cases] == [(1, 64), (16, 1024)]
@@ -35,7 +35,7 @@ def test_it_times_kernels_beside_baselines_and_lists_those_that_cannot_run(cli):
 
 
 def test_a_wrong_kernel_gets_no_time_and_fails_the_run(cli):
-    run = cli("bench buggy --shape tokens=4 --json out.json")
+    run = cli("bench measured::buggy --shape tokens=4 --json out.json")
     (rows,) = rows_of("out.json")
     assert (run.code, run.out.count("WRONG")) == (1, 2)
     assert [(rows[n].status, rows[n].timing) for n in ("off", "raises")] == [("wrong", None)] * 2
@@ -117,6 +117,10 @@ def test_an_interpreted_kernel_is_never_timed_and_no_compiler_is_explained(tmp_p
         ("bench rms_norm --device cuda:99", "no device 'cuda:99'"),
         ("bench rms_norm --json absent/out.json", "no folder absent"),
         ("bench rms_norm --json a --csv a", "named twice"),
+        ("tune rms_norm --model . -o config.json", "would be overwritten"),
+        ("bench --load mine --json mine.py", "would be overwritten"),
+        ("bench rms_norm --shape hidden=4,096", "commas separate values"),
+        ("bench rms_norm --model ~nobody-at-all/x", "cannot read the model"),
         ("bench rms_norm --dispatch", "takes only --json"),
         ("bench --load absent.py", "no file absent.py"),
         ("bench --workload absent.json", "cannot read absent.json"),
@@ -133,18 +137,18 @@ def test_a_pretended_platform_is_never_timed(cli):
     from opstrata.platforms import use_platform
 
     with use_platform("h100"):
-        assert "OPSTRATA_PLATFORM" in cli("bench scale").err
+        assert "OPSTRATA_PLATFORM" in cli("bench measured::scale").err
 
 
 def test_info_list_and_explain(cli):
     assert torch.__version__ in cli("info --json info.json").out
     assert json.loads(Path("info.json").read_text())["hardware"]["kind"] == "cpu"
-    assert cli("list scale").out.split()[-7:] == [
+    assert cli("list measured::scale").out.split()[-7:] == [
         *("measured::scale", "gpu", "usual", "other", "reference", "tokens", "hidden")
     ]
     assert "on NVIDIA H100: triton" in cli("explain rms_norm --platform h100").out
-    assert "fp8" in cli("explain scaled_mm --platform a100").out
-    assert cli("explain scale --json why.json").code == 0
+    assert "fp8" in cli("explain measured::scaled_mm --platform a100").out
+    assert cli("explain measured::scale --json why.json").code == 0
     (answer,) = json.loads(Path("why.json").read_text())["explanations"]
     assert (answer["selected"], "cuda" in answer["reasons"]["gpu"]) == ("usual", True)
 
@@ -157,7 +161,7 @@ def test_dispatch_reports_every_route_against_the_baseline(cli):
 
 
 def test_names_stay_text_in_every_form(cli):
-    run = cli("bench buggy --html o.html --csv o.csv --markdown o.md")
+    run = cli("bench measured::buggy --html o.html --csv o.csv --markdown o.md")
     assert ODD in run.out
     assert "\x1b" not in run.out
     with Path("o.csv").open(newline="") as stream:
@@ -194,3 +198,9 @@ def test_saving_results_again_loses_nothing(samples, tmp_path):
 def test_help_does_not_import_torch():
     source = "import sys, opstrata.bench.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", source], check=False).returncode == 0
+
+
+def test_a_wrong_setting_in_the_environment_gets_one_line(cli, monkeypatch):
+    monkeypatch.setenv("OPSTRATA_KERNELS", "measured::scale=usal")
+    run = cli("bench measured::scale")
+    assert (run.code, "Did you mean 'usual'" in run.err.splitlines()[-1]) == (2, True)

@@ -30,6 +30,8 @@ def read(tmp_path):
         "sep=;\ntokens;hidden\n1;4096\n512;576\n",
         'Shapes, by tokens\n\n"tokens", "hidden",\n"1", "4096.0",\n512,5.76e2,\n',
         "tokens\n,hidden,tokens\n,4096,1\n# prefill\n,576,512\n",
+        "# tokens,hidden\n1,4096\n512,576\n",
+        "#,case,tokens,hidden\n1,first,1,4096\n#2,#2 prefill,512,576\n",
         "Remarks,tokens,hidden\nLlama 3,1,4096\n,512,576\n",
         "tokens,hidden\n1,4096\ntokens,hidden\n512,576\n",
         "tokens\thidden\n1\t4096\n512\t576\n".encode("utf-16"),
@@ -54,6 +56,8 @@ def test_files_as_people_save_them_give_the_clean_result(read, content):
         ("tokens,hidden\n\n1\n", "row 3: hidden: the value is missing"),
         ("tokens,hiden\n1,8\n", "row 1: unknown shape key 'hiden'; did you mean 'hidden'"),
         ("tokens,hidden\n#DIV/0!,8\n2,8\n", "row 2: tokens: '#DIV/0!' is not"),
+        ('tokens,note\n1,"a\n2,b\n3,c\n', "row 2: a quote is not closed"),
+        ("tokens,d_model\n1,2k\n", "row 1: unknown shape key 'd_model'"),
         ("tokens,width\n1,8\n", "row 1: unknown shape key 'width'"),
         ("tokens,dtype\n1,float16\n", "row 1: unknown shape key 'dtype'"),
         ("tokens,Tokens\n1,8\n", "row 1: tokens is given twice"),
@@ -102,6 +106,10 @@ SIZES = {
     [
         (LLAMA, {}),
         ({**LLAMA, "head_dim": None, "hidden_size": 4096.0}, {}),
+        ({"text_config": {**LLAMA, "model_type": "gemma3_text"}}, {"head_size": 256}),
+        ({**LLAMA, "qk_rope_head_dim": 64}, {"head_size": 64}),
+        ({**LLAMA, "rope_parameters": {"partial_rotary_factor": 0.25}}, {"rotary": 32}),
+        ({**LLAMA, "num_key_value_heads": None, "attn_config": {"kv_n_heads": 4}}, {"kv_heads": 4}),
         ({**LLAMA, "head_dim": 256}, {"head_size": 256}),
         ({**LLAMA, "num_key_value_heads": None}, {"kv_heads": 32}),
         ({"hidden_size": 2048, "text_config": LLAMA, "vision_config": {"hidden_size": 8}}, {}),
@@ -136,14 +144,14 @@ def test_a_bad_config_names_the_field(tmp_path, config, message):
 
 def test_a_model_gives_the_sizes_and_a_missing_one_is_never_made_up(cli, tmp_path):
     (tmp_path / "config.json").write_text('{"hidden_size": 24}')
-    assert cli("bench scale --model . --json out.json").code == 0
+    assert cli("bench measured::scale --model . --json out.json").code == 0
     shapes = [case.shape for case in Results.load("out.json").cases]
     assert shapes == [{"tokens": 1, "hidden": 24}, {"tokens": 16, "hidden": 24}]
     assert "add --shape intermediate=N" in cli("bench silu_and_mul --model .").err
 
 
 def test_a_file_of_shapes_reaches_the_command(cli, samples):
-    assert cli("bench scale --json out.json --shapes", samples / "shapes.csv").code == 0
+    assert cli("bench measured::scale --json out.json --shapes", samples / "shapes.csv").code == 0
     assert [case.shape for case in Results.load("out.json").cases] == CLEAN
 
 

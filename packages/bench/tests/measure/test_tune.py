@@ -55,20 +55,26 @@ def test_each_range_gets_its_winner_and_the_saving_is_weighted_by_calls(cli, clo
     load_profile("profile.json")
     scale = get_op("measured::scale")
     assert [scale.explain(torch.ones(2, n, 8)).selected for n in (5, 6)] == ["other", "usual"]
-    assert "by the profile" in cli("explain scale --dtype float32 --profile profile.json").out
+    assert (
+        "by the profile"
+        in cli("explain measured::scale --dtype float32 --profile profile.json").out
+    )
 
 
 @pytest.mark.parametrize(("other", "spread"), [(9.8, 0.001), (8.0, 0.2)])
 def test_a_difference_within_the_noise_keeps_the_default(cli, clock, other, spread):
     clock.times, clock.spread = lambda kernel, _: other if kernel == "other" else 10, spread
-    assert "saves 0.00 us" in cli("tune scale").out
+    assert "saves 0.00 us" in cli("tune measured::scale").out
     assert rules() == [("usual", 0, None)]
 
 
 def test_a_wrong_kernel_never_wins_even_if_it_is_right_on_the_timed_cases(cli, clock):
     clock.times = lambda kernel, _: {"ignores_factor": 1, "reference": 5}.get(kernel, 50)
-    run = cli("tune buggy")
-    assert (run.code, rules()) == (1, [("reference", 0, None)])
+    run = cli("tune measured::buggy")
+    assert (run.code, rules()[0]) == (1, ("reference", 0, None))
+    load_profile("profile.json")
+    untuned = torch.ones(1, 3, dtype=torch.half)
+    assert get_op("measured::buggy")(untuned, 3.0).tolist() == [[3, 3, 3]]
     assert "WRONG measured::buggy ignores_factor" in run.out
 
 
@@ -77,7 +83,7 @@ def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(
 ):
     clock.times = lambda kernel, tokens: 1 if kernel == "other" else 10
     Path("profile.json").write_text("old")
-    line = "tune scale --shape tokens=1,20,300,4000"
+    line = "tune measured::scale --shape tokens=1,20,300,4000"
     monkeypatch.setenv("ACME_STOP_AT", "300x8")
     assert (cli(line).code, Path("profile.json").read_text()) == (130, "old")
     monkeypatch.delenv("ACME_STOP_AT")
@@ -88,10 +94,10 @@ def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(
 def test_work_from_other_software_is_not_resumed(cli, clock, monkeypatch):
     clock.times = lambda kernel, tokens: 1
     monkeypatch.setenv("ACME_STOP_AT", "300x8")
-    cli("tune scale --shape tokens=1,300")
+    cli("tune measured::scale --shape tokens=1,300")
     journal = Path("profile.json.partial")
     journal.write_text(journal.read_text().replace(torch.__version__, "1.0"))
-    cli("tune scale --shape tokens=1")
+    cli("tune measured::scale --shape tokens=1")
     assert clock.seen == [1, 1]
 
 
@@ -104,14 +110,14 @@ def test_a_version_1_journal_opens_and_a_damaged_one_says_what_to_do(cli, sample
     assert [case.label for case in journal.cases.values()] == ["tokens=1 hidden=8"]
     assert list(journal.verdicts.values()) == ["", ""]
     Path("profile.json.partial").write_text("{")
-    assert "Delete it to tune from the start" in cli("tune scale").err
+    assert "Delete it to tune from the start" in cli("tune measured::scale").err
 
 
 @pytest.mark.parametrize("command", ["tune", pytest.param("bench", marks=pytest.mark.exhaustive)])
 def test_two_ranks_share_the_cases_and_write_one_file(command, acme, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    options = f"{command} scale --shape tokens=1,2,3 --device cpu --json out.json".split()
+    options = f"{command} measured::scale --shape tokens=1,2,3 --device cpu --json out.json".split()
     done = subprocess.run(
         [*torchrun, *loopback, "-m", "opstrata.bench", *options, "--load", acme],
         cwd=tmp_path,

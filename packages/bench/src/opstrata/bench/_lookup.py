@@ -106,7 +106,7 @@ def find_dtype(name: str | torch.dtype) -> torch.dtype:
     key = str(name).strip().lower().removeprefix("torch.")
     key = _DTYPE_ALIASES.get(key, key)
     if key not in _DTYPES:
-        raise unknown("dtype", name, [*_DTYPES, "bf16", "fp16", "fp32"])
+        raise unknown("dtype", str(name), [*_DTYPES, "bf16", "fp16", "fp32"])
     return _DTYPES[key]
 
 

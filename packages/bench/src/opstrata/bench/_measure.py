@@ -84,9 +84,10 @@ def measure(case: Case, device: torch.device, lineup: Lineup) -> CaseResult:
 
 def _kernels(op: AnyOp, arguments: Arguments, device: torch.device, lineup: Lineup) -> list[_Entry]:
     chosen = lineup.kernels
+    _selected(op, arguments)  # Shows a wrong setting before anything slow starts.
     kernels = [k for k in op.kernels.values() if not chosen or k.name in chosen]
     entries = [_kernel(op, kernel, arguments, device, lineup) for kernel in kernels]
-    selected, listed = op.explain(**arguments).selected, []
+    selected, listed = _selected(op, arguments), []
     for row, contender in entries:
         if row.name == selected:
             # The selected kernel is timed as a program calls it, with nothing forced.
@@ -95,6 +96,13 @@ def _kernels(op: AnyOp, arguments: Arguments, device: torch.device, lineup: Line
         elif chosen or row.name != "reference":
             listed.append((row, contender))
     return listed
+
+
+def _selected(op: AnyOp, arguments: Arguments) -> str | None:
+    try:
+        return op.explain(**arguments).selected
+    except Exception as error:
+        raise UsageError(f"cannot select a kernel of {op.name}: {first_line(error)}") from error
 
 
 def _kernel(

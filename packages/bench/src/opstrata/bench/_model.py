@@ -14,8 +14,15 @@ _NAMES = {
     "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
     "intermediate": ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "d_ff"),
     "query_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    "kv_heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads", "multi_query_group_num"),
-    "head_size": ("head_dim", "kv_channels", "d_kv"),
+    "kv_heads": (
+        "num_key_value_heads",
+        "n_kv_heads",
+        "num_kv_heads",
+        "n_head_kv",
+        "kv_n_heads",
+        "multi_query_group_num",
+    ),
+    "head_size": ("qk_rope_head_dim", "head_dim", "kv_channels", "d_kv"),
     "vocab": ("vocab_size", "padded_vocab_size"),
 }
 SIZE_KEYS = tuple(_NAMES)
@@ -32,7 +39,10 @@ _WELL_KNOWN = (
 
 def model_sizes(model: str) -> dict[str, int]:
     """From a Hugging Face id, a folder or a file. A size that the config lacks is left out."""
-    path = _find_config(model)
+    try:
+        path = _find_config(model)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"cannot read the model {model!r:.80}: {error!s:.80}") from None
     config = _files.parse_json(_files.read_bytes(path, 8 * MAX_BYTES), path)
     if not isinstance(config, dict):
         raise UsageError(f"{path} is not a model's config: it holds no JSON object")
@@ -46,12 +56,17 @@ def model_sizes(model: str) -> dict[str, int]:
         raise UsageError(f"{model}: its config has no hidden_size, so it gives no shapes")
     if "n_embd" in config:
         sizes.setdefault("intermediate", 4 * sizes["hidden"])
+    if str(config.get("model_type")).startswith("gemma"):
+        sizes.setdefault("head_size", 256)  # Their configs leave out what equals this default.
     if heads := sizes.get("query_heads"):
         if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
             sizes["kv_heads"] = 1
         sizes.setdefault("kv_heads", heads)
         if sizes["hidden"] % heads == 0:
             sizes.setdefault("head_size", sizes["hidden"] // heads)
+    share = config.get("partial_rotary_factor") or config.get("rotary_pct")
+    if isinstance(share, float) and 0 < share < 1 and "head_size" in sizes:
+        sizes["rotary"] = int(sizes["head_size"] * share) // 2 * 2
     return sizes
 
 
@@ -61,6 +76,9 @@ def _language_model(config: dict[str, Any]) -> dict[str, Any]:
         if isinstance(config.get(nest), dict):
             # The outer hidden_size of such a model may be its projector's.
             return {"vocab_size": config.get("vocab_size"), **_language_model(config[nest])}
+    for part in ("attn_config", "ffn_config", "rope_parameters"):
+        if isinstance(config.get(part), dict):
+            config = {**config[part], **config}
     return config
 
 

@@ -20,8 +20,7 @@ MAX_BYTES = 2**20
 MAX_SHAPES = 4096
 # A spreadsheet's errors, such as #DIV/0! and ####, are values that went missing.
 _COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?$|##+$)")
-# These would look as if they had been obeyed.
-_OPTIONS = ("op", "dtype", "kernel", "device", "precision", "type", "format")
+_REMARKS = re.compile(r"#|id|model|(\w+_)?(case|comment|description|label|name|note|remark)s?")
 
 Shape = dict[str, Any]
 # Each key that a shape may have, with a value of the right type.
@@ -35,6 +34,8 @@ def from_flags(flags: Iterable[str], keys: Keys) -> list[Shape]:
         where, (name, equals, text) = f"--shape {flag}", flag.partition("=")
         if not equals or "=" in text:
             raise UsageError(f"{where}: write one key in each --shape, as in --shape tokens=1,512")
+        if re.search(r"\d,0\d", text):
+            raise UsageError(f"{where}: commas separate values; write 4096, and not 4,096")
         key = _key(name, keys, where)
         values.setdefault(key, []).extend(_value(v, key, keys, where) for v in text.split(","))
     return combine(values)
@@ -125,7 +126,11 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise UsageError(f"{path}, row {reader.line_num}: {error}") from None
-        return [(n, row) for n, row in rows if any(row) and not _COMMENT.match(row[0])]
+        return [(n, row) for n, row in rows if any(row) and not is_comment(row)]
+
+    def is_comment(row: list[str]) -> bool:
+        has_data = any(cell[:1].isdigit() or _normal(cell) in keys for cell in row)
+        return bool(_COMMENT.match(row[0])) and not has_data
 
     def likeness(row: list[str]) -> float:
         names = [_normal(cell) for cell in row if cell and not cell[0].isdigit()][:64]
@@ -146,18 +151,18 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
             raise UsageError(f"{path}, row {line}: sizes come before the header in row {number}")
     named = [index for index, name in enumerate(names) if name]
 
-    def holds_remarks(index: int) -> bool:
-        cells = [row[index] for _, row in rows if index < len(row)]
-        is_known = likeness([names[index]]) or _normal(names[index]) in _OPTIONS
-        return not is_known and not any(re.fullmatch(r"[\d.,_ ]+", cell) for cell in cells)
-
-    columns = [index for index in named if not holds_remarks(index)]
+    columns = [
+        i for i in named if likeness([names[i]]) == 1 or not _REMARKS.fullmatch(_normal(names[i]))
+    ]
     header = _header([names[index] for index in columns], keys, f"{path}, row {number}")
     shapes = []
     for number, row in rows:
         where = f"{path}, row {number}"
         if list(map(_normal, row)) == list(map(_normal, names)):  # Files that were joined.
             continue
+        if joined := [cell for cell in row if re.search(r"\n.*\d\s*[,;\t|]", cell)]:
+            start = number - joined[0].count("\n")
+            raise UsageError(f"{path}, row {start}: a quote is not closed, and hides the next rows")
         if stray := [cell for index, cell in enumerate(row) if cell and index not in named]:
             raise UsageError(f"{where}: {stray[0]!r:.40} is in a column that has no name")
         cells = [row[index] if index < len(row) else "" for index in columns]
@@ -168,6 +173,7 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
 def _normal(name: object) -> str:
     """`Head Size`, `head-size` and `headSize` are all `head_size`."""
     text = unicodedata.normalize("NFKC", str(name)).strip("\ufeff\u200b \t")
+    text = text.lstrip("# ") or text  # numpy writes its header as a comment.
     return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text)).lower()
 
 

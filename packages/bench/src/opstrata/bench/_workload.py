@@ -119,7 +119,8 @@ class Workload:
                 specs = tuple((n, _arguments.from_json(a)) for n, a in call.arguments.items())
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"{path} is damaged: in calls[{index}], {error}") from None
-            workload._counts[call.op, specs] += call.count
+            if call.count:
+                workload._counts[call.op, specs] += call.count
         return workload
 
     def __str__(self) -> str:

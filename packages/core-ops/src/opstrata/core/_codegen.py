@@ -78,7 +78,8 @@ def kernel_source(schema: Schema, *, selects: bool, contiguous: bool) -> list[st
             f"if _op_grad() and _op_needs_grad({_values(schema.tensors)}):",
             f"    return _op_without_backward({passed})",
         ]
-    lines += _run(schema, selects, contiguous)
+    # A first call always comes this way.
+    lines += _run(schema, selects, contiguous, thorough=selects)
     return [f"def kernel({_declared(schema)}):", *_indent(lines)]
 
 
@@ -129,7 +130,7 @@ def call_source(
     return [f"def call({_declared(schema)}):", *_indent(lines)]
 
 
-def _run(schema: Schema, selects: bool, contiguous: bool) -> list[str]:
+def _run(schema: Schema, selects: bool, contiguous: bool, thorough: bool = False) -> list[str]:
     passed = _passed(schema)
     lines = [
         "if _op_run is None:",
@@ -145,13 +146,13 @@ def _run(schema: Schema, selects: bool, contiguous: bool) -> list[str]:
     return [
         *lines,
         f"_op_out = {'_op_run' if selects else '_op_body'}({passed})",
-        f"if {_needs_settling(schema, contiguous)}:",
+        f"if {_needs_settling(schema, contiguous, thorough)}:",
         f"    return _op_settle(_op_out, {_values(schema.tensors)})",
         "return _op_out",
     ]
 
 
-def _needs_settling(schema: Schema, contiguous: bool) -> str:
+def _needs_settling(schema: Schema, contiguous: bool, thorough: bool) -> str:
     """A cheap test that is false for the usual, well-behaved result."""
     if not schema.results:
         return "_op_out is not None"
@@ -166,13 +167,13 @@ def _needs_settling(schema: Schema, contiguous: bool) -> str:
         tests += [
             f"{out} is {other}" for other in (*(p.name for p in schema.tensors), *outputs[:i])
         ]
-        # A view of an input harms only compiled code, which reuses a result's memory.
+        # Looking for views is slow, so it starts once the op is traced or has needed settling.
         shared = [
             (p, f"{p.name} is not None and _op_shares({out}, {p.name})") for p in schema.tensors
         ]
         tests += [test for p, test in shared if p.mutated]
         if read := [test for p, test in shared if not p.mutated]:
-            tests += [f"_op_traced and ({' or '.join(read)})"]
+            tests += [f"{'_op_wary and ' * (not thorough)}({' or '.join(read)})"]
         tests += [f"not {out}.is_contiguous()"] * contiguous
     return " or ".join(tests)
 

@@ -44,7 +44,14 @@ def _check(definition: Definition, arguments: dict[str, Any], run: Callable[[], 
         (name, t, t.stride(), _bits(t)) for name, t in inputs if name not in spec.schema.mutated
     ]
     has_fake = spec.fake is not None and bool(spec.schema.results)
-    expected = definition.expected(arguments) if has_fake else None
+    expected = unfaked = None
+    try:
+        expected = definition.expected(arguments) if has_fake else None
+    except Exception as error:
+        has_fake = False
+        # A reference that cannot be traced is no fault in an eager program.
+        is_reference = getattr(spec.fake, "__wrapped__", None) is spec.function
+        unfaked = None if is_reference else error
 
     def breaches(result: Any) -> Iterator[str]:
         for name, tensor, strides, before in kept:
@@ -55,6 +62,8 @@ def _check(definition: Definition, arguments: dict[str, Any], run: Callable[[], 
                 shared = [t for t in (tensor, *written) if _torch.shares_storage(output, t)]
                 if len(shared) == 1 and shared[0] is tensor and output.numel():
                     yield f"returned an alias of {name!r}; return a new tensor, such as a .clone()"
+        if unfaked is not None:
+            yield f"served a call for which its fake raises {unfaked!r}; mend the fake"
         if has_fake:
             settled = settle(definition.name, spec.schema, spec.contiguous, result, written)
             for difference in _differences(settled, expected):

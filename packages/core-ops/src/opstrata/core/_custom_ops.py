@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from opstrata.core._definition import Definition, Function, Spec, qualified, register
+from opstrata.core._definition import Definition, Function, Spec, register
+from opstrata.core._names import qualified
 from opstrata.core._schema import Schema, infer
 from opstrata.core._types import Type
 

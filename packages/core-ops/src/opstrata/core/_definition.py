@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.library import Library
 
-from opstrata.core import _autograd, _codegen, _compile_cache, _results, _torch
+from opstrata.core import _autocast, _autograd, _codegen, _compile_cache, _results, _torch
 from opstrata.core._origin import fingerprint, place, replaces
 from opstrata.core._schema import Schema
 from opstrata.core._shortcut import Shortcut, stand_ins
@@ -22,7 +22,6 @@ Steps = tuple[tuple[Function | None, Function], ...]
 # Stands between an op and its body: takes the definition, the arguments and a way to go on.
 Watcher = Callable[["Definition", dict[str, Any], Callable[[], Any]], Any]
 
-DEFAULT_NAMESPACE = "opstrata"
 _ANY_BACKEND = "CompositeExplicitAutograd"
 _MAX_PLANS = 256
 
@@ -54,29 +53,6 @@ class Switch:
     on = False
 
 
-def qualified(name: str, namespace: str | None = None) -> str:
-    """`namespace::name`, checked. The name may end in `.overload`."""
-    identifier = r"[A-Za-z_][A-Za-z0-9_]*"
-    match = isinstance(name, str) and re.fullmatch(
-        rf"(?:({identifier})::)?(({identifier})(?:\.{identifier})?)", name
-    )
-    if not match:
-        raise ValueError(f"{name!r} is not an op name; write 'name' or 'namespace::name'")
-    if namespace and match[1] and namespace != match[1]:
-        raise ValueError(f"{name}: target_lib has the namespace {namespace!r}; drop one of the two")
-    namespace = match[1] or namespace or DEFAULT_NAMESPACE
-    ops = getattr(torch.ops, namespace)
-    taken = getattr(ops, match[3], None)
-    if type(ops) is not type(torch.ops.aten) or not isinstance(
-        taken, _torch.OpOverloadPacket | None
-    ):
-        raise ValueError(
-            f"{namespace}::{match[2]} could never be reached, because torch uses "
-            f"torch.ops.{namespace}.{match[3]} itself; choose another name"
-        )
-    return f"{namespace}::{match[2]}"
-
-
 def register(name: str, spec: Spec, *, eager: bool = True) -> "Definition":
     """Define an op, take its new body after a reload, or raise and leave all as it was."""
     with lock:
@@ -93,6 +69,8 @@ def register(name: str, spec: Spec, *, eager: bool = True) -> "Definition":
             )
         else:
             if replaces(name, definition.spec.function, spec.function):
+                if spec.function is not definition.spec.function:
+                    definition.drop_backward()
                 definition.replace(spec)
             if eager:
                 definition.define()
@@ -129,7 +107,7 @@ class Definition:
         self._scope: dict[str, Any] = {
             **_codegen.CONSTANTS,
             "_op_getattr": getattr,
-            "_op_traced": False,
+            "_op_wary": False,
             "_op_inlining": self.inlining,
             "_op_namespace": getattr(torch.ops, self.namespace),
             "_op_define": _torch.constant_under_dynamo(define),
@@ -183,6 +161,12 @@ class Definition:
         self._autograd_library, self.backward = library, (backward, setup_context)
         self._drop_compiled_code()
 
+    def drop_backward(self) -> None:
+        if self.backward is not None:
+            self._drop_autograd()
+            self.backward = None
+            self._install_autograd()
+
     def forget_plans(self) -> None:
         """New tables and not cleared ones, so that a plan in the making lands in the old."""
         self._shortcut = Shortcut(self.name, self.spec.dispatch_key)
@@ -216,13 +200,28 @@ class Definition:
     def _generate(self) -> tuple[Function, Function]:
         spec, schema = self.spec, self.spec.schema
         function, contiguous = spec.function, spec.contiguous
+        numbered = enumerate(schema.parameters)
+        floats = [p.name if p.keyword_only else i for i, p in numbered if p.type.name == "float"]
 
         def inline(*args: Any, **kwargs: Any) -> Any:
-            return _results.copied(function(*args, **kwargs), contiguous)
+            # As the dispatcher would, since an int and a float promote differently.
+            args = tuple(
+                float(a) if i in floats and type(a) is int else a for i, a in enumerate(args)
+            )
+            kwargs = {
+                k: float(a) if k in floats and type(a) is int else a for k, a in kwargs.items()
+            }
+            return _results.copied(
+                _autocast.without_autocast(function, *args, **kwargs), contiguous
+            )
+
+        def settle(result: Any, inputs: Any) -> Any:
+            self._scope["_op_wary"] |= spec.selects
+            return _results.settle(self.name, schema, contiguous, result, inputs)
 
         self._scope.update(
             _op_inline=inline,
-            _op_settle=functools.partial(_results.settle, self.name, schema, contiguous),
+            _op_settle=settle,
             _op_absent=stand_ins(len(schema.tensors)),
         )
         self.forget_plans()
@@ -256,6 +255,8 @@ class Definition:
             torch.library.register_fake(self.name, self._fake, lib=library)
             if spec.selects:
                 self._install_autograd()
+                for key in _autocast.KEYS.values():
+                    library.impl(self.op_name, self._ignore_autocast, key)
             library.define(f"{self.op_name}{spec.schema}", tags=spec.tags)
         except Exception as error:
             _torch.release(library)
@@ -298,7 +299,7 @@ class Definition:
             self._install_autograd()
         result = None if spec.fake is None else spec.schema.apply(spec.fake, arguments)
         if (context := _torch.tracing_context()) is not None:
-            self._traced = self._scope["_op_traced"] = True
+            self._traced = self._scope["_op_wary"] = True
             _compile_cache.stamp(context, _describe_all, result)
             if spec.schema.results and not self._unproven_fake:
                 self._unproven_fake = True
@@ -325,6 +326,9 @@ class Definition:
             _torch.release(self._autograd_library)
         self._autograd_library = None
         _torch.forget_routes(self._scope.get("_op_overload"))
+
+    def _ignore_autocast(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _autocast.without_autocast(self.overload, *args, **kwargs)
 
     def _first_gradient(self, *args: Any, **kwargs: Any) -> Any:
         """An autograd kernel slows every dispatch, so an opaque op gets one only once needed."""

@@ -15,7 +15,8 @@ from opstrata.core import _definition, _settings, _torch
 from opstrata.core._custom_ops import as_tags, warn_if_pointless
 from opstrata.core._definition import Definition, Function, Spec
 from opstrata.core._kernel import REFERENCE, Format, Kernel, Priority
-from opstrata.core._origin import place, replaces
+from opstrata.core._names import DEFAULT_NAMESPACE, qualified
+from opstrata.core._origin import innermost, place, replaces
 from opstrata.core._plugins import load_plugins
 from opstrata.core._profile import read_profile
 from opstrata.core._results import map_tensors
@@ -152,6 +153,14 @@ class Op(Generic[P, R], metaclass=_OpType):
         definition, spec = self._definition, self._definition.spec
         if hasattr(self, "signature") and _bare(self.signature) != _bare(spec.schema.signature):
             self._selector.registered = {}  # Earlier kernels no longer fit.
+        elif getattr(self, "reference", spec.function) is not spec.function:
+            # A reload: its module will register again those of its kernels that still exist.
+            module = innermost(spec.function).__module__
+            self._selector.registered = {
+                name: kernel
+                for name, kernel in self._selector.registered.items()
+                if innermost(kernel.function).__module__ != module
+            }
         self.reference, self.signature = spec.function, spec.schema.signature
         self.mutates_args, self.overload = spec.schema.mutated, definition.overload
         methods = {name: getattr(self, name) for name in dir(Op) if not name.startswith("_")}
@@ -207,7 +216,7 @@ def op(
     """Make the decorated function an op: its body is the reference, the schema and the fake."""
     if callable(name):
         raise TypeError('@op needs a name, as in @op("acme::rms_norm")')
-    name = _definition.qualified(name)
+    name = qualified(name)
 
     def decorate(reference: Callable[P, R]) -> Op[P, R]:
         schema = infer(name, reference, mutates_args)
@@ -231,7 +240,7 @@ def op(
 def get_op(name: str) -> Op[..., Any]:
     """The `@op` of this name. KeyError suggests the nearest."""
     load_plugins()
-    found = _ops.get(name) or _ops.get(f"{_definition.DEFAULT_NAMESPACE}::{name}")
+    found = _ops.get(name) or _ops.get(f"{DEFAULT_NAMESPACE}::{name}")
     if found is None:
         raise KeyError(f"no @op is named {name!r}.{did_you_mean(name, _ops)}")
     return found

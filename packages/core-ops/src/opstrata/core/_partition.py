@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from opstrata.core import _torch
-from opstrata.core._definition import DEFAULT_NAMESPACE, definitions
+from opstrata.core._definition import definitions
+from opstrata.core._names import DEFAULT_NAMESPACE
 from opstrata.core._spelling import did_you_mean
 from opstrata.core._torch import OpOverload, OpOverloadPacket
 

@@ -80,7 +80,10 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
             profile = Profile(
                 str(file),
                 (_field(hardware, "kind", str), _field(hardware, "name", str)),
-                sorted(map(_rule, _field(data, "rules", list)), key=lambda rule: rule.first),
+                # A rule that names no dtype is a last resort.
+                sorted(
+                    map(_rule, _field(data, "rules", list)), key=lambda r: (not r.dtypes, r.first)
+                ),
             )
     except (ValueError, RecursionError) as error:
         raise ValueError(

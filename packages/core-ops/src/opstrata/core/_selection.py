@@ -117,6 +117,15 @@ class Selector:
             candidates = list(self._candidates(arguments, platform))
         else:
             candidates = [_Candidate(self.find(used, "use()"), "use()", forced=True)]
+        for candidate in candidates:  # A call would prepare the first of a profile's that applies.
+            kernel, rule = candidate.kernel, candidate.rule
+            if rule is None:
+                break
+            if self._covers(rule, arguments) and not kernel._never_serves(arguments, platform):
+                if kernel.prepare is not None and kernel.rejects(arguments, platform):
+                    self._definition.spec.schema.apply(kernel.prepare, arguments)
+                if kernel.rejects(arguments, platform) is None:
+                    break
         rejections = {name: k.rejects(arguments, platform) for name, k in self.kernels.items()}
         winner = next(
             candidate

@@ -3,6 +3,7 @@
 import os
 
 from opstrata.core import _definition
+from opstrata.core._names import DEFAULT_NAMESPACE
 from opstrata.core._profile import Profile, read_profile
 from opstrata.core._spelling import warn_of_typos
 
@@ -21,7 +22,7 @@ def forced_by_environment(op_name: str) -> str | None:
         name, _, kernel = (part.strip() for part in item.partition("="))
         if not name or not kernel:
             raise ValueError(f"{KERNELS_VARIABLE}: write {item!r} as namespace::op=kernel")
-        forced[name if "::" in name else f"{_definition.DEFAULT_NAMESPACE}::{name}"] = kernel
+        forced[name if "::" in name else f"{DEFAULT_NAMESPACE}::{name}"] = kernel
     warn_of_typos(KERNELS_VARIABLE, forced, list(_definition.definitions))
     return forced.get(op_name)
 

@@ -39,11 +39,10 @@ def time_contenders(
                 for call in (*calls, calls[0]):  # Compiles whatever is compiled on first use.
                     call()
                 hosts.append(_host_us(calls[0]))
-                if _synchronises(calls[0]):
-                    remarks[index] = "waits for the GPU, so its time includes the launches"
-                    run = _plainly(calls, contender)
-                else:
-                    run = _captured(calls)
+                run = None if _synchronises(calls[0]) else _captured(calls)
+            if run is None:
+                remarks[index] = "cannot be captured in a graph, so its time includes the launches"
+                run = _plainly(calls, contender)
             samplers.append(_sampler(run, count, flush))
         samples = rounds(samplers, _SECONDS_EACH)
     timings = [Timing.of(each, host) for each, host in zip(samples, hosts, strict=True)]
@@ -85,11 +84,14 @@ def _sampler(run: Callable[[], object], calls: int, before: Callable[[], object]
     return sample
 
 
-def _captured(calls: Sequence[Callable[[], object]]) -> Callable[[], Any]:
+def _captured(calls: Sequence[Callable[[], object]]) -> Callable[[], Any] | None:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        # Kept to the end of the capture, or every call would write the same, cached, memory.
-        results = [call() for call in calls]
+    try:
+        with torch.cuda.graph(graph):
+            # Kept to the end of the capture, or every call would write the same, cached, memory.
+            results = [call() for call in calls]
+    except RuntimeError:
+        return None
     del results
     return graph.replay
 

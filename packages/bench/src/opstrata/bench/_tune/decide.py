@@ -77,6 +77,19 @@ def decide(measured: Iterable[tuple[Format, CaseResult]]) -> list[Decision]:
     return decisions
 
 
+def fallbacks(measured: Iterable[tuple[Format, CaseResult]]) -> list[dict[str, object]]:
+    """Rules that keep an op's wrong kernels from the calls that no other rule serves."""
+    wrong: dict[AnyOp, set[str]] = defaultdict(set)
+    for format_, case in measured:
+        wrong[format_.op].update(row.name for row in case.rows if row.status == "wrong")
+    return [
+        Decision(Format(op, (), None, 0), kernel.name, "", 0, None, 0, 0, 0).as_rule()
+        for op, names in wrong.items()
+        for kernel in op.kernels.values()
+        if names and kernel.name not in names and kernel.prepare is None
+    ]
+
+
 def _winner(
     op: AnyOp, cases: Sequence[CaseResult], wrong: set[str]
 ) -> tuple[str | None, str, float, float]:

@@ -15,7 +15,7 @@ from opstrata.bench._measure import Lineup, measure
 from opstrata.bench._plan import Plan
 from opstrata.bench._ranks import Ranks
 from opstrata.bench._results import CaseResult, Results
-from opstrata.bench._tune.decide import Decision, Format, decide
+from opstrata.bench._tune.decide import Decision, Format, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
 from opstrata.bench._verify import verify
 
@@ -56,6 +56,7 @@ def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> 
     hardware = _files.hardware(ranks.device)
     if ranks.rank == 0:
         rules = [decision.as_rule() for decision in decisions if decision.kernel is not None]
+        rules += fallbacks(zip(formats, results, strict=True))
         _files.save(profile, "profile", {"hardware": hardware, "rules": rules})
     ranks.gather(None)  # No journal goes before the profile is safe.
     journal.discard()

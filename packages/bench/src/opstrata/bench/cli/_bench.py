@@ -50,7 +50,7 @@ def bench(
     from opstrata.bench._ranks import join_ranks
     from opstrata.bench._render import page, tables
 
-    inputs = [shapes, workload, None if model is None else Path(model)]
+    inputs = [shapes, workload, model, *(load or ())]
     options.check_outputs([json, html, csv, markdown], inputs)
     if dispatch:
         others = (

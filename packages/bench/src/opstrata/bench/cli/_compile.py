@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opstrata.bench.cli._measuring import Shape
+from opstrata.bench.cli._measuring import Shape, check_outputs
 from opstrata.bench.cli._shared import Dtypes, Json, Kernels, Load, Ops, console
 
 
@@ -28,12 +28,12 @@ def compile_(
     """Build Triton kernels for a GPU that is not here, and report what they use of it."""
     os.environ.pop("TRITON_INTERPRET", None)  # With it set, triton.jit cannot compile.
 
-    from opstrata.bench import _files, _lookup, _shapes
+    from opstrata.bench import _lookup, _shapes
     from opstrata.bench._cases import has_inputs, shape_keys
     from opstrata.bench._compile import Build, CompileReport, compile_kernels, find_target
     from opstrata.bench._verify._request import chosen_kernels, chosen_ops
 
-    _files.check_writable(json)
+    check_outputs([json], load or ())
     targets = list(dict.fromkeys(map(find_target, target or ["sm_90"])))
     dtypes = list(dict.fromkeys(map(_lookup.find_dtype, dtype or ())))
     _lookup.load_modules(load or ())

@@ -55,6 +55,7 @@ def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
     from opstrata.bench._render.cells import plain
     from opstrata.bench._render.terminal import aligned
 
+    options.check_outputs([json], load or ())
     load_modules(load or ())
     listed, rows = [], [["op", "kernels", "shape keys"]]
     for op in find_ops(ops):
@@ -91,6 +92,7 @@ def explain(
     from opstrata.core import load_profile
     from opstrata.platforms import use_platform
 
+    options.check_outputs([json], [profile, model, *(load or ())])
     request = options.Choices(ops, load, None, dtypes, model, shape).parse()
     where = find_device(device)
     cases = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,10 +97,12 @@ def show_progress(cases: Sequence[Case]) -> Iterator[Case]:
             errors.print(" " * (errors.width - 1), end="\r")
 
 
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | str | None]) -> None:
     from opstrata.bench._files import check_writable
 
-    taken = {path.resolve() for path in inputs if path is not None}
+    # An input may also be a model's folder, or a module's name.
+    names = [f"{path}{end}" for path in inputs if path for end in ("", "/config.json", ".py")]
+    taken = {Path(os.path.realpath(name)) for name in names}
     for path in filter(None, outputs):
         check_writable(path)
         if path.resolve() in taken:

@@ -41,7 +41,7 @@ def tune(
     from opstrata.bench._ranks import join_ranks
     from opstrata.bench._tune import run
 
-    options.check_outputs([output, json], [shapes, workload, Path(model) if model else None])
+    options.check_outputs([output, json], [shapes, workload, model, *(load or ())])
     if output.exists() and not output.is_file():
         raise UsageError(f"cannot write a profile to {output}; name a file")
     choices = options.Choices(ops, load, None, dtypes, model, shape, shapes, workload, everything)
@@ -85,6 +85,7 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     }
     before = sum(each.before_us for each in tuning.decisions)
     saved = before - sum(each.after_us for each in tuning.decisions)
+    prepared = any(d.format.op.kernels[d.kernel].prepare for d in tuning.decisions if d.kernel)
     over = "the workload's calls" if has_workload else "one call of each case"
     return [
         machine(tuning.results),
@@ -96,4 +97,6 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
         *map(plain, tuning.results.notes),
         f"Over {over}, the profile saves {duration(max(saved, 0))} of {duration(before)} "
         f"({max(saved, 0) / before:.0%}) in these ops.",
+        *["With warmup or patch_model, a program already has the compiled kernels' share."]
+        * prepared,
     ]

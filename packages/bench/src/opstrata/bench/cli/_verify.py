@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from opstrata.bench._errors import UsageError
+from opstrata.bench.cli._measuring import check_outputs
 from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console
 
 
@@ -34,11 +35,10 @@ def verify(
     if not 0 <= seed < 2**62:
         raise UsageError(f"--seed must be from 0 to 2^62, not {seed}")
 
-    from opstrata.bench._files import check_writable
     from opstrata.bench._verify import Report
     from opstrata.bench._verify._request import Request
 
-    check_writable(json)
+    check_outputs([json], [workload, *(load or ())])
     request = Request(
         ops or (), load or (), kernel or (), dtype or (), device, seed, case, workload
     )

@@ -1,4 +1,4 @@
-"""Compile a function for one layout. Every private torch name of this package is here.
+"""Compile a function for one layout. Every private name of torch's compiler is here.
 
 `torch.compile` spends about 50 us a call on guards and wrappers, and the public
 `standalone_compile` 20, which is more than a decode step's arithmetic. So this traces with
@@ -8,6 +8,7 @@ and strides but not dtypes; the caller's key covers those.
 
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ class BuildError(Exception):
 
 def build(function: Callable[..., Any], layout: Layout, *, serial: bool) -> Compiled:
     try:
-        return _build(function, layout, serial)
+        # A new thread has none of the caller's modes, such as those of a running compiled graph.
+        with ThreadPoolExecutor(1) as pool:
+            threads = 1 if serial else torch.get_num_threads()
+            return pool.submit(_build, function, layout, threads).result()
     except Exception as error:  # No compiler, a full disk, or a torch whose internals have moved.
         chain = f"{type(error).__name__}: {error}"
         if "InvalidCxxCompiler" in chain:
@@ -37,7 +41,7 @@ def build(function: Callable[..., Any], layout: Layout, *, serial: bool) -> Comp
         raise BuildError(f"Inductor failed ({chain.splitlines()[0][:200]})") from error
 
 
-def _build(function: Callable[..., Any], layout: Layout, serial: bool) -> Compiled:
+def _build(function: Callable[..., Any], layout: Layout, threads: int) -> Compiled:
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
@@ -63,14 +67,12 @@ def _build(function: Callable[..., Any], layout: Layout, serial: bool) -> Compil
         "comprehensive_padding": False,
         # The entry that core keeps there varies with what else was compiled in the process.
         "unsafe_marked_cacheable_functions": {},
-        "cpp.threads": 1 if serial else max(torch.get_num_threads(), 2),
-        "cpp.dynamic_threads": not serial,
+        "cpp.threads": threads,
+        "cpp.dynamic_threads": threads > 1,
     }
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
     with (
-        torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
         config.patch(settings),
         tracing(TracingContext(mode)),
     ):

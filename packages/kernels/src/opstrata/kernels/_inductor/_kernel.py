@@ -62,6 +62,8 @@ class _Builds:
                 self._built[layout] = serial, parallel
             except BuildError as error:
                 self._built[layout] = Declined(str(error))
+                message = f"{self._op.name}: the kernel {NAME!r} will not serve: {error}"
+                warnings.warn(message, stacklevel=3)
             with self._learning:
                 self._seen.clear()
 
@@ -117,7 +119,7 @@ def run({parameters}):
 def register_inductor(
     op: Op[..., Any], *, tokens: Mapping[str, int], tables: Collection[str] = ()
 ) -> None:
-    """Give a functional op, with no optional tensor or keyword-only parameter, the kernel "inductor".
+    """Add the kernel "inductor" to a functional op with no optional tensor or keyword-only option.
 
     `tokens` maps each argument whose `shape[:k]` varies from call to call to that k. The first
     one's are the token counts, and each other one starts with the same sizes. `tables` names
@@ -147,7 +149,4 @@ def warmup(op: Op[..., Any] | str, /, *args: Any, **kwargs: Any) -> str | None:
         for kernel in op.kernels.values():
             if kernel.prepare and not (kernel.platform and kernel.platform.rejects(platform)):
                 kernel.prepare(*args, **kwargs)
-                if (reason := kernel.rejects(arguments, platform)) is not None:
-                    message = f"{op.name}: the kernel {kernel.name!r} will not serve: {reason}"
-                    warnings.warn(message, stacklevel=2)
         return op.explain(**arguments).selected

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as _everywhere
 
 from opstrata.kernels._activation import gelu_and_mul, silu_and_mul
 from opstrata.kernels._norm import rms_norm
@@ -54,15 +55,19 @@ def _gate_and_up(gate: Any, up: Any, x: Tensor) -> Tensor:
     if (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
+        or type(x.shape[-1]) is not int  # Being traced.
         or x.numel() == x.shape[-1]  # One token's copy costs less than the slicing.
         or torch.is_autocast_enabled(x.device.type)
         or not (_is_plain(gate) and _is_plain(up))
     ):
         return torch.cat([gate(x), up(x)], dim=-1)
     rows, width = x.reshape(-1, x.shape[-1]), gate.out_features
-    both = x.new_empty(len(rows), 2 * width)
-    torch.mm(rows, gate.weight.t(), out=both[:, :width])
-    torch.mm(rows, up.weight.t(), out=both[:, width:])
+    both = x.new_empty(rows.shape[0], 2 * width)
+    try:
+        torch.mm(rows, gate.weight.t(), out=both[:, :width])
+        torch.mm(rows, up.weight.t(), out=both[:, width:])
+    except RuntimeError:  # vmap has no out=, and a real fault will be raised again.
+        return torch.cat([gate(x), up(x)], dim=-1)
     return both.view(*x.shape[:-1], 2 * width)
 
 
@@ -72,8 +77,17 @@ def _is_plain(linear: Any) -> bool:
         type(linear) is nn.Linear
         and type(linear.weight) is nn.Parameter
         and linear.bias is None
-        and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
+        and not (
+            is_hooked(linear)
+            or _everywhere._global_forward_hooks
+            or _everywhere._global_forward_pre_hooks
+        )
     )
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """torch has no public way to ask."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def attention_forward(original: Any) -> Forward | None:

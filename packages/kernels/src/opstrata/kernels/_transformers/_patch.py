@@ -94,6 +94,8 @@ def _obstacle(module: Any, stock: Any, kind: str) -> str | None:
         return "its forward has already been replaced, as accelerate's device_map does"
     if kind == "MLP" and type(module.act_fn).__name__ not in _layers.ACTIVATIONS:
         return f"no op has the activation {type(module.act_fn).__name__}"
+    if kind == "MLP" and _layers.is_hooked(module.act_fn):
+        return "its activation has a hook, which would no longer run"
     if kind == "Attention" and _layers.attention_forward(stock.forward) is None:
         return f"this release of transformers does not call {_layers.ROTARY} there"
     return None
