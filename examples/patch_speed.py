@@ -1,43 +1,50 @@
-"""Greedy decoding with and without `patch_model`, interleaved in one run.
+"""Greedy decoding with and without `patch_model`, interleaved token by token in one run.
 
 python examples/patch_speed.py [MODEL]
 """
 
+import copy
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from opstrata.kernels import patch_model
 
-TOKENS = 32
-PAIRS = 12
+TOKENS = 64
+RUNS = 5
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    prompt = AutoTokenizer.from_pretrained(name)("A short history of tea:", return_tensors="pt")
-
-    def decode(patched: bool) -> tuple[float, list[int]]:
-        patch = patch_model(model) if patched else None
+def decode(model: Any, ids: torch.Tensor) -> Iterator[tuple[int, float]]:
+    """Each token, and the seconds that it took."""
+    cache = None
+    while True:
         start = time.perf_counter()
-        out = model.generate(
-            **prompt, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS
-        )
-        seconds = time.perf_counter() - start
-        if patch is not None:
-            patch.undo()
-        return TOKENS / seconds, out[0].tolist()
+        out = model(ids, past_key_values=cache, use_cache=True)
+        cache, ids = out.past_key_values, out.logits[:, -1:].argmax(-1)
+        yield int(ids), time.perf_counter() - start
 
-    same = decode(patched=False)[1] == decode(patched=True)[1]
-    orders = [(False, True), (True, False)] * (PAIRS // 2)
-    pairs = [{patched: decode(patched)[0] for patched in order} for order in orders]
-    low, ratio, high = statistics.quantiles([pair[True] / pair[False] for pair in pairs], n=4)
-    stock, patched = (statistics.median(pair[each] for pair in pairs) for each in (False, True))
-    print(f"same tokens: {same}; tokens a second: {stock:.1f} stock, {patched:.1f} patched")
-    print(f"speed-up {ratio:.3f}, quartiles {low:.3f} to {high:.3f}, over {PAIRS} pairs")
+
+@torch.no_grad()
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    print(patch_model(patched))
+    ids = AutoTokenizer.from_pretrained(name)("A history of tea:", return_tensors="pt").input_ids
+
+    steps = []
+    for _ in range(RUNS):
+        first, second = decode(stock, ids), decode(patched, ids)
+        steps += [(next(first), next(second)) for _ in range(TOKENS)]
+    same = all(a == b for (a, _), (b, _) in steps)
+    low, ratio, high = statistics.quantiles([a / b for (_, a), (_, b) in steps], n=4)
+    before, after = (1 / statistics.median(step[i][1] for step in steps) for i in (0, 1))
+    print(f"same tokens: {same}; tokens a second: {before:.1f} stock, {after:.1f} patched")
+    print(f"speed-up {ratio:.3f}, quartiles {low:.3f} to {high:.3f}, over {len(steps)} tokens")
 
 
 if __name__ == "__main__":

@@ -99,3 +99,10 @@ def test_a_profile_s_winner_is_built_from_inside_a_compiled_graph(tmp_path):
         load_profile(None)
     torch.testing.assert_close(found, functional.silu(x[:, :WIDTH]) * x[:, WIDTH:] + 1)
     assert selected(silu_and_mul, x) == "inductor"
+
+
+def test_the_kernel_never_takes_the_build_that_another_call_was_given():
+    x, weight = torch.randn(2, 3, WIDTH), torch.randn(WIDTH)
+    assert warmup(rms_norm, x, weight) == "inductor"
+    with pytest.raises(RuntimeError, match="not compiled for these dtypes"):
+        rms_norm.kernels["inductor"].function(x.half(), weight)

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import typing
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from opstrata.core import Declined, Op, Priority, get_op
 from opstrata.kernels._inductor._build import BuildError, Compiled, build
 from opstrata.kernels._inductor._layout import Layout, layout_of
+from opstrata.kernels._inductor._lookup import Found, lookups
 from opstrata.platforms import Requirement
 
 NAME = "inductor"
@@ -40,8 +40,8 @@ class _Builds:
         # The serial and the parallel build, or why there are none.
         self._built: dict[Layout, tuple[Compiled, Compiled] | Declined] = {}
         # Exact sizes and strides are quicker to look up than a layout is to work out.
-        self._seen: dict[tuple[Any, ...], Compiled | Declined] = {}
-        self.find, self.run = _lookups(op, self._seen, self._learn)
+        self._seen: dict[tuple[Any, ...], Found] = {}
+        self.find, self.run = lookups(op, NAME, self._seen, self._learn)
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         arguments = self._op.bind(*args, **kwargs)
@@ -67,53 +67,25 @@ class _Builds:
             with self._learning:
                 self._seen.clear()
 
-    def _learn(self, key: tuple[Any, ...], *args: Any) -> Compiled | Declined:
+    def _learn(self, key: tuple[Any, ...], *args: Any) -> Found:
         with self._learning:  # So that "not compiled" is never noted after the build has landed.
             if len(self._seen) >= _MAX_SEEN:
                 self._seen.clear()
             found = self._seen[key] = self._choose(args)
         return found
 
-    def _choose(self, args: tuple[Any, ...]) -> Compiled | Declined:
+    def _choose(self, args: tuple[Any, ...]) -> Found:
         arguments = dict(zip(self._names, args, strict=True))
         layout = layout_of(arguments, self._tokens, self._tables)
         if isinstance(layout, Declined):
-            return layout
+            return layout, False
         if layout not in self._built and len(self._built) >= _MAX_BUILDS:
-            return Declined(f"already holds its limit of {_MAX_BUILDS} builds")
+            return Declined(f"already holds its limit of {_MAX_BUILDS} builds"), False
         builds = self._built.get(layout, _NOT_BUILT)
         if isinstance(builds, Declined):
-            return builds
-        work = max(a.numel() for n, a in arguments.items() if n in self._tokens and a is not None)
-        return builds[work >= _SERIAL_BELOW]
-
-
-def _lookups(op: Op[..., Any], seen: object, learn: object) -> tuple[Any, Any]:
-    """The kernel's `when` and the kernel. Loops over `*args` would double a decode step's call."""
-    names = list(op.signature.parameters)
-    tensors = [name for name in names if op.signature.parameters[name].annotation is Tensor]
-    facts = "{0}.dtype, {0}.shape, {0}.stride(), {0}.is_cpu"
-    key = ", ".join(facts.format(name) if name in tensors else name for name in names)
-    several = typing.get_origin(op.signature.return_annotation) is tuple
-    parameters = ", ".join(names)
-    found = f"""_found = _seen.get(_key := ({key},))
-    if _found is None:
-        _found = _learn(_key, {parameters})"""
-    source = f"""
-def find({parameters}):
-    {found}
-    return _found
-
-def run({parameters}):
-    {found}
-    if not _found:
-        raise RuntimeError("{op.name}: the kernel {NAME!r} cannot run: " + _found.reason)
-    return _found([{", ".join(tensors)}]){"" if several else "[0]"}
-"""
-    scope: dict[str, Any] = {"_seen": seen, "_learn": learn, "__name__": __name__}
-    exec(compile(source, f"<opstrata {op.name} {NAME}>", "exec"), scope)
-    scope["run"].__defaults__ = op.reference.__defaults__
-    return scope["find"], scope["run"]
+            return builds, False
+        small = max(arguments[name].numel() for name in self._tokens) < _SERIAL_BELOW
+        return builds[0 if small else 1], small
 
 
 def register_inductor(

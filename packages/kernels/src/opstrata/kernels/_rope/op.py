@@ -34,15 +34,17 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs = cos.shape[-1]
     turning = widen(x[..., : 2 * pairs])
     if interleaved:
-        first, second = turning[..., 0::2], turning[..., 1::2]
+        even, odd = turning[..., 0::2], turning[..., 1::2]
+        parts = [(even * cos - odd * sin).to(x.dtype), (odd * cos + even * sin).to(x.dtype)]
+        turned = torch.stack(parts, dim=-1)
     else:
-        first, second = turning[..., :pairs], turning[..., pairs:]
-    parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
-    if interleaved:
-        parts = [torch.stack(parts, dim=-1).flatten(-2)]
-    if 2 * pairs < x.shape[-1]:
-        parts.append(x[..., 2 * pairs :])
-    return torch.cat(parts, dim=-1)
+        # (a, b) * cos + (b, a) * (-sin, sin), which compiles to one loop and one allocation.
+        halves, signs = turning.unflatten(-1, (2, pairs)), torch.arange(-1, 2, 2, device=x.device)
+        crossed = halves.flip(-2) * (sin[..., None, :] * signs[:, None])
+        turned = (halves * cos[..., None, :] + crossed).to(x.dtype)
+    if 2 * pairs == x.shape[-1]:
+        return turned.flatten(-2)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], dim=-1)
 
 
 def _check(positions: Tensor, query: Tensor, key: Tensor, cache: Tensor) -> None:

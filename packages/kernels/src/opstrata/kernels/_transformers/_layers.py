@@ -2,10 +2,12 @@
 
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules import module as _everywhere
 
 from opstrata.kernels._activation import gelu_and_mul, silu_and_mul
@@ -31,10 +33,14 @@ def norm_options(norm: Any, gemma: bool) -> tuple[float, float, bool]:
     return (norm.eps, 1.0, False) if gemma else (norm.variance_epsilon, 0.0, True)
 
 
+# These run between matrix products that empty the caches, where each Python call, and each of
+# nn.Module's attribute lookups, costs microseconds. So they read a module's tables directly.
+
+
 def norm_forward(original: Forward, gemma: bool) -> Forward:
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        weight = self.weight
-        if hidden_states.dtype is not weight.dtype or weight.dtype not in DTYPES:
+        weight, dtype = self._parameters.get("weight"), hidden_states.dtype
+        if weight is None or weight.dtype is not dtype or dtype not in DTYPES:
             return original(self, hidden_states)  # torch's promotion rules decide the result.
         return rms_norm(hidden_states, weight, *norm_options(self, gemma))
 
@@ -45,49 +51,48 @@ def mlp_forward(activation: str) -> Forward:
     op, options = ACTIVATIONS[activation]
 
     def forward(self: Any, x: Tensor) -> Any:
-        return self.down_proj(op(_gate_and_up(self.gate_proj, self.up_proj, x), *options))
+        layers = self._modules
+        gate, up, down = layers["gate_proj"], layers["up_proj"], layers["down_proj"]
+        weights = None if torch.compiler.is_compiling() else _plain_weights(gate, up, down)
+        if weights is None:
+            return down(op(torch.cat([gate(x), up(x)], dim=-1), *options))
+        return functional.linear(op(_gate_and_up(x, weights[0], weights[1]), *options), weights[2])
 
     return forward
 
 
-def _gate_and_up(gate: Any, up: Any, x: Tensor) -> Tensor:
-    """Both projections side by side. Where it can, each is written in place, to save a copy."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or type(x.shape[-1]) is not int  # Being traced.
-        or x.numel() == x.shape[-1]  # One token's copy costs less than the slicing.
-        or torch.is_autocast_enabled(x.device.type)
-        or not (_is_plain(gate) and _is_plain(up))
-    ):
-        return torch.cat([gate(x), up(x)], dim=-1)
-    rows, width = x.reshape(-1, x.shape[-1]), gate.out_features
-    both = x.new_empty(rows.shape[0], 2 * width)
-    try:
-        torch.mm(rows, gate.weight.t(), out=both[:, :width])
-        torch.mm(rows, up.weight.t(), out=both[:, width:])
-    except RuntimeError:  # vmap has no out=, and a real fault will be raised again.
-        return torch.cat([gate(x), up(x)], dim=-1)
-    return both.view(*x.shape[:-1], 2 * width)
+def _gate_and_up(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """Both projections side by side. Where it pays, each is written in place, to save a copy."""
+    size = x.shape[-1]  # Not an int while it is traced.
+    many = type(size) is int and x.numel() > size
+    if many and not (torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)):
+        rows, width = x.reshape(-1, size), gate.shape[0]
+        both = x.new_empty(rows.shape[0], 2 * width)
+        with suppress(RuntimeError):  # vmap has no out=, and a real fault is raised again below.
+            torch.mm(rows, gate.t(), out=both[:, :width])
+            torch.mm(rows, up.t(), out=both[:, width:])
+            return both.view(*x.shape[:-1], 2 * width)
+    return torch.cat([functional.linear(x, gate), functional.linear(x, up)], -1)
 
 
-def _is_plain(linear: Any) -> bool:
-    """Not quantised, adapted, sharded or hooked."""
-    return (
-        type(linear) is nn.Linear
-        and type(linear.weight) is nn.Parameter
-        and linear.bias is None
-        and not (
-            is_hooked(linear)
-            or _everywhere._global_forward_hooks
-            or _everywhere._global_forward_pre_hooks
-        )
-    )
+def _plain_weights(*layers: Any) -> list[Tensor] | None:
+    """None if any layer has a bias, or is quantised, adapted, sharded or hooked."""
+    if _everywhere._global_forward_hooks or _everywhere._global_forward_pre_hooks:
+        return None
+    weights = []
+    for layer in layers:
+        if type(layer) is not nn.Linear or is_hooked(layer):
+            return None
+        weights.append(layer._parameters.get("weight"))
+        if type(weights[-1]) is not nn.Parameter or layer._parameters.get("bias", 0) is not None:
+            return None
+    return weights  # type: ignore[return-value]
 
 
 def is_hooked(module: nn.Module) -> bool:
     """torch has no public way to ask."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def attention_forward(original: Any) -> Forward | None:
@@ -118,19 +123,23 @@ def attention_forward(original: Any) -> Forward | None:
 def _rotate(query: Tensor, key: Tensor, cos: Any, sin: Tensor) -> tuple[Tensor, Tensor]:
     """query and key are `[batch, heads, length, size]`; cos and sin repeat their first halves."""
     batch, heads, length, size = query.shape
-    kv_heads, compiling = key.shape[1], torch.compiler.is_compiling()
+    compiling = torch.compiler.is_compiling()
     # Every layer of one forward pass gets the same cos, which can so carry the table for them all.
     table = None if compiling else getattr(cos, "_opstrata_table", None)
-    if table is None or table[0].shape[0] != batch * length or table[2] is not sin:
+    if table is None or table[2] is not sin or table[3] != batch:
         half = cos.shape[-1] // 2
         cache = torch.cat([cos[..., :half], sin[..., :half]], dim=-1).flatten(0, -2)
-        table = torch.arange(batch * length, device=cos.device) % cache.shape[0], cache, sin
+        table = torch.arange(batch * length, device=cos.device) % cache.shape[0], cache, sin, batch
         if not compiling:
             cos._opstrata_table = table
-    positions, cache, _ = table
+    positions, cache, _, _ = table
     if query.dtype is not cache.dtype:  # Under autocast, where the stock code promotes too.
         dtype = torch.promote_types(query.dtype, cache.dtype)
         query, key, cache = query.to(dtype), key.to(dtype), cache.to(dtype)
+    if length == 1 and not compiling:  # A decode step, where each view costs as much as the op.
+        query, key = rope(positions, query.squeeze(2), key.squeeze(2), cache)
+        return query.unsqueeze(2), key.unsqueeze(2)
+    kv_heads = key.shape[1]
     query, key = rope(
         positions,
         query.transpose(1, 2).reshape(-1, heads, size),
