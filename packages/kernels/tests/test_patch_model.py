@@ -7,7 +7,7 @@ import torch
 
 from opstrata.core import get_op, observe_calls
 from opstrata.kernels import patch_model
-from opstrata.kernels._transformers import _patch
+from opstrata.kernels._transformers import _patch, _projection
 
 transformers = pytest.importorskip("transformers")
 
@@ -181,3 +181,13 @@ def test_a_patched_mlp_works_under_vmap_and_global_hooks_and_a_hooked_activation
     with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
         mlp(x)
     assert seen == [mlp.gate_proj, mlp.up_proj, mlp.down_proj, mlp]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("leading", [(), (1, 1), (2, 3), (0,)])
+@pytest.mark.parametrize("width", [48, 7])
+def test_gate_and_up_lie_side_by_side_on_every_route(leading, width, monkeypatch):
+    monkeypatch.setattr(_projection, "_mkl_on_amd", lambda: True)
+    x, (_, gate, up) = torch.randn(*leading, 33)[..., 1::2], torch.randn(3, width, 16)
+    expected = x @ torch.cat([gate, up]).T
+    torch.testing.assert_close(_projection.gate_and_up(x, gate, up), expected)

@@ -2,7 +2,6 @@
 
 import types
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.modules import module as _everywhere
 from opstrata.kernels._activation import gelu_and_mul, silu_and_mul
 from opstrata.kernels._norm import rms_norm
 from opstrata.kernels._rope import rope
+from opstrata.kernels._transformers._projection import gate_and_up
 
 Forward = Callable[..., Any]
 
@@ -56,23 +56,9 @@ def mlp_forward(activation: str) -> Forward:
         weights = None if torch.compiler.is_compiling() else _plain_weights(gate, up, down)
         if weights is None:
             return down(op(torch.cat([gate(x), up(x)], dim=-1), *options))
-        return functional.linear(op(_gate_and_up(x, weights[0], weights[1]), *options), weights[2])
+        return functional.linear(op(gate_and_up(x, weights[0], weights[1]), *options), weights[2])
 
     return forward
-
-
-def _gate_and_up(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """Both projections side by side. Where it pays, each is written in place, to save a copy."""
-    size = x.shape[-1]  # Not an int while it is traced.
-    many = type(size) is int and x.numel() > size
-    if many and not (torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)):
-        rows, width = x.reshape(-1, size), gate.shape[0]
-        both = x.new_empty(rows.shape[0], 2 * width)
-        with suppress(RuntimeError):  # vmap has no out=, and a real fault is raised again below.
-            torch.mm(rows, gate.t(), out=both[:, :width])
-            torch.mm(rows, up.t(), out=both[:, width:])
-            return both.view(*x.shape[:-1], 2 * width)
-    return torch.cat([functional.linear(x, gate), functional.linear(x, up)], -1)
 
 
 def _plain_weights(*layers: Any) -> list[Tensor] | None:
