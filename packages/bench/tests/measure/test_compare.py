@@ -84,3 +84,9 @@ def test_a_damaged_time_is_refused(compare, new, value):
     row(new, "fast")["timing"]["median_us"] = value
     run = compare()
     assert (run.code, "new.json is damaged" in run.err) == (2, True)
+
+
+def test_a_slower_reference_cannot_excuse_its_kernel(compare, new):
+    for name in ("fast", "eager", "torch.compile"):
+        slow(row(new, name)["timing"], 1.3)
+    assert compare().code == 1

@@ -1,9 +1,12 @@
 """Which kernels got slower or wrong between two runs."""
 
+import math
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opstrata.bench._results import CaseResult, Results, Row, Timing
+from opstrata.bench._results import COMPILED, CaseResult, Results, Row, Timing
 
 Kind = Literal["slower", "wrong", "faster", "mended", "unclear", "appeared", "vanished"]
 
@@ -77,22 +80,42 @@ def _speed(
     old: CaseResult, new: CaseResult, name: str, was: Timing, now: Timing, threshold: float
 ) -> Change | None:
     ratio = now.median_us / was.median_us
-    drifts = [
-        new.control[key].median_us / timing.median_us
-        for key, timing in old.control.items()
-        if key in new.control
-    ]
-    if ratio > 1 + threshold:
-        drift = max(1.0, *drifts, 1.0)
-        if now.low_us <= was.high_us or now.min_us <= was.min_us * (1 + threshold):
-            return Change("unclear", *new.key, name, ratio, "the two runs' times overlap")
-        if ratio / drift <= 1 + threshold or now.low_us / drift <= was.high_us:
-            note = f"fixed work also took {drift:.2f}x as long"
-            return Change("unclear", *new.key, name, ratio, note)
-        return Change("slower", *new.key, name, ratio)
-    if ratio / min(1.0, *drifts, 1.0) < 1 / (1 + threshold) and now.high_us < was.low_us:
+    limit = (1 + threshold) * (1 + math.hypot(was.spread, now.spread) / 2)
+    drift = _drift(old, new, "median_us")
+    if ratio < 1 / (1 + threshold) and ratio / drift < 1 / limit and now.high_us < was.low_us:
         return Change("faster", *new.key, name, ratio)
-    return None
+    if ratio <= 1 + threshold:
+        return None
+    if ratio / drift <= 1 + threshold:
+        return Change(
+            "unclear", *new.key, name, ratio, f"other work also took {drift:.2f}x as long"
+        )
+    best = now.min_us / was.min_us / _drift(old, new, "min_us")
+    if min(ratio / drift, best) <= limit or now.low_us <= was.high_us:
+        return Change("unclear", *new.key, name, ratio, "that is within the noise")
+    return Change("slower", *new.key, name, ratio)
+
+
+def _drift(old: CaseResult, new: CaseResult, statistic: str) -> float:
+    """How much longer the machine took for the other work in the same rounds."""
+
+    def ratios(before: Mapping[str, Timing], after: Mapping[str, Timing]) -> dict[str, float]:
+        both = before.keys() & after.keys()
+        return {n: getattr(after[n], statistic) / getattr(before[n], statistic) for n in both}
+
+    control = list(ratios(old.control, new.control).values())
+    if not control:  # A GPU has no neighbours.
+        return 1.0
+    baselines = ratios(
+        *(
+            {r.name: r.timing for r in c.rows if r.role == "baseline" and r.timing}
+            for c in (old, new)
+        )
+    )
+    # torch.compile's work is the most like a kernel's. But baselines change with the reference and
+    # with torch, so the fixed work bounds what they may excuse.
+    drift = max(statistics.median([*control, *baselines.values()]), baselines.get(COMPILED, 0.0))
+    return min(max(drift, min(control)), 1.1 * max(control))
 
 
 def _warnings(old: Results, new: Results) -> tuple[str, ...]:

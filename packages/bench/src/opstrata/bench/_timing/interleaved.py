@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,6 +27,11 @@ _MIN_ROUNDS = 9
 _MAX_ROUNDS = 60
 # Where tensors lie in memory changes a time by several percent, which must show in the spread.
 _PLACEMENTS = 3
+_MAX_WINDOWS = 5
+# Calls so slow that they add up to this get no further window.
+_LONG_US = 2e6
+
+_fastest = [math.inf]  # The best time yet of `_interpret`.
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ def time_contenders(
     samplers = [sampler([c.bind(each) for each in placements], c.context, wait) for c in contenders]
     source = torch.ones(max(moved // 8, 1), dtype=torch.int32, device=device)
     samplers += [sampler([source.clone], nullcontext, wait), sampler([_interpret], nullcontext)]
-    *timings, copy, python = map(Timing.of, rounds(samplers))
+    *timings, copy, python = map(Timing.of, _undisturbed(samplers))
     return Times(
         timings, 2 * source.nbytes / copy.median_us / 1e3, {"copy": copy, "python": python}
     )
@@ -104,6 +111,26 @@ def rounds(samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH) -> 
             if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
                 break
     return samples
+
+
+def _undisturbed(samplers: Sequence[Sampler]) -> list[list[float]]:
+    """The rounds in which the machine was fastest, as judged by all the samplers together.
+
+    A neighbour on a shared host can halve the speed for seconds. The last sampler's work never
+    changes, so it shows when that is happening, and sampling then goes on for a while.
+    """
+    taken: list[tuple[float, ...]] = []
+    for window in range(1, _MAX_WINDOWS + 1):
+        taken += zip(*rounds(samplers), strict=True)
+        kept = sorted(taken, key=math.prod)[: max(_MIN_ROUNDS, len(taken) // window // 3)]
+        _fastest[0] = min(_fastest[0], *(each[-1] for each in taken))
+        totals = [math.prod(each) ** (1 / len(each)) for each in kept]
+        calm = statistics.median(each[-1] for each in kept) < 1.1 * _fastest[0]
+        if window > 1 and calm and totals[-1] < 1.08 * totals[0]:
+            break
+        if sum(map(sum, taken)) > _LONG_US:
+            break
+    return [list(samples) for samples in zip(*kept, strict=True)]
 
 
 def _interpret() -> None:
