@@ -62,11 +62,16 @@ def time_contenders(
     placements = [duplicate(arguments) for _ in range(_PLACEMENTS)]
     samplers = [sampler([c.bind(each) for each in placements], c.context, wait) for c in contenders]
     source = torch.ones(max(moved // 8, 1), dtype=torch.int32, device=device)
-    samplers += [sampler([source.clone], nullcontext, wait), sampler([_interpret], nullcontext)]
-    *timings, copy, python = map(Timing.of, _undisturbed(samplers))
-    return Times(
-        timings, 2 * source.nbytes / copy.median_us / 1e3, {"copy": copy, "python": python}
-    )
+    # In cache, and enough for every thread, so that it shows a neighbour on any core.
+    values = torch.ones(2**17 * torch.get_num_threads(), dtype=torch.bfloat16, device=device)
+    arithmetic = partial(torch.sigmoid, values, out=torch.empty_like(values))
+    fixed: dict[str, Callable[[], object]]
+    fixed = {"copy": source.clone, "arithmetic": arithmetic, "python": _interpret}
+    samplers += [sampler([work], nullcontext, wait) for work in fixed.values()]
+    timings = [Timing.of(samples) for samples in _undisturbed(samplers)]
+    control = dict(zip(fixed, timings[len(contenders) :], strict=True))
+    copy_gbps = 2 * source.nbytes / control["copy"].median_us / 1e3
+    return Times(timings[: len(contenders)], copy_gbps, control)
 
 
 def sampler(
