@@ -147,7 +147,7 @@ def test_info_list_and_explain(cli):
         *("measured::scale", "gpu", "usual", "other", "reference", "tokens", "hidden")
     ]
     assert "on NVIDIA H100: triton" in cli("explain rms_norm --platform h100").out
-    assert "fp8" in cli("explain measured::scaled_mm --platform a100").out
+    assert "fp8" in cli("explain scaled_mm --platform a100").out
     assert cli("explain measured::scale --json why.json").code == 0
     (answer,) = json.loads(Path("why.json").read_text())["explanations"]
     assert (answer["selected"], "cuda" in answer["reasons"]["gpu"]) == ("usual", True)
