@@ -30,6 +30,12 @@ class BuildError(Exception):
 
 def build(function: Callable[..., Any], layout: Layout, *, serial: bool) -> Compiled:
     try:
+        from torch._subclasses import FakeTensorMode
+
+        # With no GPU, torch 2.11 keeps for good a pointer into the first thread that enters a fake
+        # mode, so that must not be the short-lived one below.
+        with FakeTensorMode():
+            pass
         # A new thread has none of the caller's modes, such as those of a running compiled graph.
         with ThreadPoolExecutor(1) as pool:
             threads = 1 if serial else torch.get_num_threads()
