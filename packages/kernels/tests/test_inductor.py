@@ -56,8 +56,9 @@ def test_one_build_reads_any_row_stride_and_keeps_the_middle_rounding():
         warmup("fused_add_rms_norm", sliced(2, 8), sliced(2, 8), weight, **options)
     for tokens, padding in [(2, 1), (300, 999)]:
         x, residual = sliced(tokens, padding), sliced(tokens, 3)
-        with fused_add_rms_norm.use("inductor"):
-            out, total = fused_add_rms_norm(x, residual, weight, **options)
+        expected = "inductor" if torch.__version__ >= "2.13" else "reference"
+        assert selected(fused_add_rms_norm, x, residual, weight, 1e-6, 0.0, True) == expected
+        out, total = fused_add_rms_norm(x, residual, weight, **options)
         normed = functional.rms_norm(x.float() + residual.float(), [WIDTH], eps=1e-6)
         assert (out != normed.bfloat16() * weight).float().mean() < 0.01  # One rounding: 0.26.
         assert torch.equal(total, x + residual)

@@ -22,6 +22,7 @@ Compiled = Callable[[list[Tensor]], Any]
 # Inductor picks the loop to parallelise by these stand-ins for token counts. They differ so that
 # tracing finds no two symbols equal.
 _HINTS = (509, 61, 59, 53, 47, 43, 41, 37)
+_EARLY_TORCH = torch.__version__ < "2.13"
 
 
 class BuildError(Exception):
@@ -76,6 +77,8 @@ def _build(function: Callable[..., Any], layout: Layout, threads: int) -> Compil
         "cpp.threads": threads,
         "cpp.dynamic_threads": threads > 1,
     }
+    if _EARLY_TORCH:
+        settings["fx_graph_cache"] = False  # It cannot key this graph, and logs a traceback.
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
     with (
         torch.no_grad(),
@@ -87,10 +90,24 @@ def _build(function: Callable[..., Any], layout: Layout, threads: int) -> Compil
         graph = make_fx(functional, select_decomp_table(), tracing_mode="symbolic")(*fakes)
         graph.graph.eliminate_dead_code()
         graph.recompile()
+        if _EARLY_TORCH and _rounds_midway(graph):
+            raise ValueError("before torch 2.13 it drops the reference's intermediate rounding")
         compiled: Any = compile_fx_inner(graph, fakes)
     if any(not symbol.node.expr.is_Symbol for symbol in symbols):
         raise ValueError("the reference is specialised on a token count or a stride")
     return compiled.current_callable  # type: ignore[no-any-return]
+
+
+def _rounds_midway(graph: torch.fx.GraphModule) -> bool:
+    def dtype(node: torch.fx.Node) -> Any:
+        return getattr(node.meta.get("val"), "dtype", None)
+
+    return any(
+        dtype(node) in (torch.bfloat16, torch.float16)
+        and torch.float32 in map(dtype, node.all_input_nodes)
+        and torch.float32 in map(dtype, node.users)
+        for node in graph.graph.nodes
+    )
 
 
 def _fakes(mode: Any, layout: Layout) -> tuple[list[Tensor], list[Any]]:
