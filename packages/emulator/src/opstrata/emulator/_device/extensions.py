@@ -1,0 +1,105 @@
+"""Stand-ins for a project's CUDA extensions, which import but cannot be called."""
+
+import importlib.abc
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opstrata.emulator._device import torch_private
+from opstrata.emulator._imports import finding
+from opstrata.emulator._patching import patched
+from opstrata.emulator._session import unsupported
+
+_OPS = "torch.ops."
+# The ops that have been defined as stand-ins, as "namespace::name".
+_stand_in_ops: set[str] = set()
+
+
+def refuse_stand_in(op: Any) -> None:
+    if (name := torch_private.name_of(op)) in _stand_in_ops:
+        raise unsupported(f"{_OPS}{name.replace('::', '.')} is in a CUDA extension")
+
+
+@contextmanager
+def standing_in(names: Iterable[str]) -> Iterator[None]:
+    """Each name is a module, or "torch.ops.NAMESPACE" for the ops that a module would register.
+
+    A module `package._C` also stands for the namespace `_C`.
+    """
+    names = list(names)
+    modules = [name for name in names if not name.startswith(_OPS)]
+    with ExitStack() as stack:
+        if modules:
+            stack.enter_context(finding(_Finder(modules)))
+            stack.callback(_unload, modules)
+        if names:
+            stack.enter_context(_defining_on_demand({name.rpartition(".")[2] for name in names}))
+        yield
+
+
+class _Module(ModuleType):
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            raise unsupported(f"{self.__name__}.{name} is in a CUDA extension")
+
+        return function
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if _is_in(fullname, self._names) else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Module(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It has no code."""
+
+
+def _is_in(module: str, packages: Sequence[str]) -> bool:
+    return any(module == package or module.startswith(package + ".") for package in packages)
+
+
+def _unload(packages: Sequence[str]) -> None:
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, _Module) and _is_in(name, packages):
+            del sys.modules[name]
+            parent, _, attribute = name.rpartition(".")
+            getattr(sys.modules.get(parent), "__dict__", {}).pop(attribute, None)
+
+
+@contextmanager
+def _defining_on_demand(namespaces: set[str]) -> Iterator[None]:
+    """A real definition, though an empty one, so that the project can register a fake for it."""
+    look_up = torch_private.OpNamespace.__getattr__
+    libraries: dict[str, torch.library.Library] = {}
+
+    def look_up_or_define(namespace: Any, name: str) -> Any:
+        try:
+            return look_up(namespace, name)
+        except AttributeError:
+            if namespace.name not in namespaces or name.startswith("__"):
+                raise
+        library = libraries[f"{namespace.name}::{name}"] = torch.library.Library(namespace.name, "FRAGMENT")
+        library.define(f"{name}() -> ()")
+        _stand_in_ops.add(f"{namespace.name}::{name}")
+        return look_up(namespace, name)
+
+    try:
+        with patched([(torch_private.OpNamespace, "__getattr__", look_up_or_define)]):
+            yield
+    finally:
+        for name, library in libraries.items():
+            _stand_in_ops.discard(name)
+            torch_private.release(library)

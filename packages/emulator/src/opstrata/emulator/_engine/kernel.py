@@ -1,0 +1,109 @@
+"""A kernel that is ready for the machine, and one run of it."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opstrata.emulator._engine import binding
+from opstrata.emulator._engine.address_space import AddressSpace
+from opstrata.emulator._engine.binding import Progress, RawFinding, Settings, Status
+from opstrata.emulator._engine.printing import print_lanes
+from opstrata.emulator._findings import Unsupported
+from opstrata.emulator._ir.locations import Locations, SourceLine
+from opstrata.emulator._lowering.encoding import encode
+from opstrata.emulator._lowering.kernel import lower
+from opstrata.emulator._lowering.translator import Target
+
+# Work is counted in lanes. After this much, some milliseconds, Python gets to handle signals.
+_WORK_BETWEEN_PAUSES = 2**23
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Two instructions of one program that touched an address with no barrier between them.
+
+    `lanes` pairs a lane of the earlier with the lane of the later that it met.
+    """
+
+    earlier: int
+    later: int
+    program: int
+    view: int
+    address: int
+    lanes: tuple[tuple[int, int], ...]
+
+
+@dataclass
+class Outcome:
+    """What a run found. If it faulted, the fault is the last of the findings."""
+
+    findings: list[RawFinding]
+    bytes_requested: int
+    bytes_moved: int
+    meetings: list[Meeting] = field(default_factory=list)
+
+
+class Kernel:
+    """One specialisation of a Triton function. `library` is the folder of Triton's own functions."""
+
+    def __init__(self, name: str, ir: str, target: Target, library: str) -> None:
+        self.name, self.target = name, target
+        lowered = lower(ir, target)
+        self.parameters, self.uses = lowered.parameters, lowered.uses
+        self.instructions = lowered.program.instructions
+        self._locations = Locations(ir, library)
+        encoded = encode(lowered.program, binding.opcode_of)
+        self._handle = binding.machine().create_kernel(binding.packed(encoded), len(encoded))
+        weakref.finalize(self, binding.machine().destroy_kernel, self._handle).atexit = False
+
+    def source_line(self, instruction: int) -> SourceLine:
+        return self._locations.source_line(self.instructions[instruction].operation.location)
+
+    def run(
+        self, settings: Settings, memory: AddressSpace, on_work: Callable[[int, float | None], None]
+    ) -> Outcome:
+        """Run the grid to its end or its first fault.
+
+        `on_work` is told, every so often, the work since it was last told and an estimate of what
+        is left, or None at the end. It may raise, as a signal handler may, to stop the launch.
+        """
+        machine, progress = binding.machine(), Progress()
+        arguments, space = binding.packed(memory.arguments), binding.packed(memory.encode())
+        launch = machine.create_launch(self._handle, settings, arguments, len(memory.arguments), space)
+        try:
+            status = Status.PAUSED
+            while status in (Status.PAUSED, Status.PRINTING):
+                before = progress.work
+                status = machine.run_launch(launch, before + _WORK_BETWEEN_PAUSES, progress)
+                if status == Status.PRINTING:
+                    program = program_ids(progress.program, tuple(settings.grid))
+                    print_lanes(self.instructions[progress.instruction], program, progress.printed)
+                unstarted = math.prod(settings.grid) - progress.programs_started
+                ahead = progress.work * unstarted / max(progress.programs_started, 1)
+                on_work(progress.work - before, ahead if status == Status.PAUSED else None)
+            if status == Status.OUT_OF_MEMORY:
+                raise Unsupported(f"the launch of {self.name} is too large for the emulator to check")
+            return _outcome(launch, progress)
+        finally:
+            machine.destroy_launch(launch)
+
+
+def program_ids(number: int, grid: tuple[int, ...]) -> tuple[int, int, int]:
+    """Programs are numbered with axis 0 changing fastest."""
+    return number % grid[0], number // grid[0] % grid[1], number // (grid[0] * grid[1])
+
+
+def _outcome(launch: int, progress: Progress) -> Outcome:
+    findings = [RawFinding.from_buffer_copy(progress.findings[i]) for i in range(progress.finding_count)]
+    outcome = Outcome(findings, progress.bytes_requested, progress.bytes_moved)
+
+    def add_meeting(*fields: Any) -> None:
+        earlier, later, program, view, address, lanes, count = fields
+        pairs = tuple(zip(lanes[0:count:2], lanes[1:count:2], strict=True))
+        outcome.meetings.append(Meeting(earlier, later, program, view, address, pairs))
+
+    if progress.meeting_count:
+        binding.machine().visit_meetings(launch, binding.MeetingVisitor(add_meeting))
+    return outcome

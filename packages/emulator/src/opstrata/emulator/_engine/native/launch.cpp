@@ -1,0 +1,157 @@
+// Schedules a launch's programs. Each runs to its end unless it waits, and then another starts.
+#include "launch.h"
+
+#include "lanewise.h"
+
+namespace {
+constexpr std::uintptr_t kCacheLine = 64;
+}
+
+Program::Program(Launch& launch, const Kernel& kernel)
+    : launch(launch),
+      loops(kernel.loop_count),
+      frame_(new Byte[2 * kernel.frame_bytes + kCacheLine]),
+      is_marked_(kernel.register_count) {
+  values_ = frame_.get() + (-reinterpret_cast<std::uintptr_t>(frame_.get()) % kCacheLine);
+  marks_ = values_ + kernel.frame_bytes;
+}
+
+Launch::Launch(const Kernel& kernel, const Settings& settings, std::vector<Index> arguments,
+               AddressSpace memory)
+    : kernel(kernel),
+      settings(settings),
+      arguments(std::move(arguments)),
+      memory(std::move(memory)),
+      races(*this) {}
+
+Status Launch::run(Index until_work) {
+  const Instruction* instructions = kernel.instructions.data();
+  try {
+    while (current_ || schedule()) {
+      Program& program = *current_;
+      program.state = State::kRunning;
+      while (program.state == State::kRunning) {
+        if (work >= until_work) return Status::kPaused;
+        const Instruction& instruction = instructions[program.next++];
+        work += instruction.cost;
+        instruction.run(program, instruction);
+      }
+      if (program.state == State::kPrinting) return Status::kPrinting;
+      set_current_aside();
+    }
+  } catch (const Stopped&) {
+    return Status::kFaulted;
+  } catch (const std::bad_alloc&) {
+    return Status::kOutOfMemory;
+  }
+  return Status::kFinished;
+}
+
+// Chooses the program that runs next. False if all have finished.
+bool Launch::schedule() {
+  const Index total = settings.grid[0] * settings.grid[1] * settings.grid[2];
+  if (started < total && static_cast<Index>(waiting_.size()) < settings.resident_programs) {
+    start_next_program();
+    return true;
+  }
+  for (std::size_t tried = 0; tried < waiting_.size(); ++tried) {
+    std::unique_ptr<Program> program = std::move(waiting_.front());
+    waiting_.pop_front();
+    if (program->state != State::kBlocked || program->blocked_at_version != memory_version) {
+      current_ = std::move(program);
+      return true;
+    }
+    waiting_.push_back(std::move(program));
+  }
+  if (waiting_.empty()) return false;
+  const Program& first = *waiting_.front();
+  fault(first, {started < total ? "deadlock_when_full" : "deadlock", first.blocked_by});
+}
+
+void Launch::start_next_program() {
+  if (spare_.empty()) {
+    current_ = std::make_unique<Program>(*this, kernel);
+  } else {
+    current_ = std::move(spare_.back());
+    spare_.pop_back();
+    current_->next = kernel.body;
+  }
+  current_->number = started++;
+  races.start(*current_);
+}
+
+void Launch::set_current_aside() {
+  barriers.forget_accesses();
+  if (current_->state == State::kFinished) {
+    idle_iterations = 0;
+    races.finish(*current_);
+    spare_.push_back(std::move(current_));
+  } else {
+    waiting_.push_back(std::move(current_));
+  }
+}
+
+Index Launch::program_id(const Program& program, Index axis) const {
+  Index rest = program.number;
+  for (Index before = 0; before < axis; ++before) rest /= settings.grid[before];
+  return rest % settings.grid[axis];
+}
+
+void Launch::fault(const Program& program, Finding finding) {
+  finding.program = program.number;
+  finding.is_fault = true;
+  findings.push_back(finding);
+  throw Stopped{};
+}
+
+void Launch::hazard(const Program& program, Finding finding) {
+  if (!reported_.insert({finding.code, finding.instruction}).second) return;
+  finding.program = program.number;
+  findings.push_back(finding);
+}
+
+Mark Launch::mark_for(const Finding& origin) {
+  const auto [entry, is_new] =
+      marks_.try_emplace({origin.code, origin.instruction, origin.view, origin.is_fault});
+  if (is_new) {
+    Mark& next = origin.is_fault ? next_fault_ : next_hazard_;
+    const Mark last = origin.is_fault ? 255 : kFirstFault - 1;
+    entry->second = next;
+    // The last mark of each range stands for all the origins that come after it.
+    if (next < last) {
+      origins_[next++] = origin;
+    } else {
+      origins_[last] = {"some_undefined_value", origin.instruction};
+      origins_[last].is_fault = origin.is_fault;
+    }
+  }
+  return entry->second;
+}
+
+void Launch::report_each(Program& program, const Instruction& use, const Mark* marks, Index lanes,
+                         const Byte* mask) {
+  Mark previous = 0;
+  for (Index lane = 0; lane < lanes; ++lane) {
+    if (marks[lane] < kFirstHazard || marks[lane] == previous || (mask && !mask[lane])) continue;
+    previous = marks[lane];
+    Finding finding = origins_[previous];
+    finding.other_instruction = use.number;
+    if (finding.is_fault) fault(program, finding);
+    hazard(program, finding);
+  }
+}
+
+void inherit_marks(Program& program, const Instruction& instruction, Overflow overflow) {
+  const Index lanes = instruction.out.lanes;
+  const Mark least = overflow == Overflow::kCarries ? kOverflowed : kFirstHazard;
+  program.clear_marks(instruction.out);
+  for (const Register& input : instruction.in) {
+    if (!input) break;
+    const Mark* theirs = program.marks(input);
+    if (!theirs) continue;
+    Mark* own = program.edit_marks(instruction.out);
+    for (Index lane = 0; lane < lanes; ++lane) {
+      own[lane] = std::max<Mark>(own[lane], theirs[lane] >= least ? theirs[lane] : 0);
+    }
+  }
+}

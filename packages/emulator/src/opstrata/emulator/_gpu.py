@@ -1,0 +1,54 @@
+"""The limits of the emulated GPU, from each vendor's tables."""
+
+import math
+
+from opstrata.platforms import Platform
+
+MOST_THREADS = 1024  # In one program.
+_SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227}
+
+
+def capability(platform: Platform) -> tuple[int, int]:
+    return platform.arch or ((9, 4) if platform.is_hip() else (9, 0))
+
+
+def triton_arch(platform: Platform) -> int | str:
+    """90 for an H100, and "gfx942" for an MI300X."""
+    major, minor = capability(platform)
+    if not platform.is_hip():
+        return 10 * major + minor
+    named = (feature for feature in platform.features if feature.startswith("gfx"))
+    return next(named, "gfx942" if (major, minor) == (9, 4) else f"gfx{major}{minor:x}0")
+
+
+def warp_size(platform: Platform) -> int:
+    return 64 if platform.is_hip() and capability(platform) < (10, 0) else 32
+
+
+def multiprocessors(platform: Platform) -> int:
+    return platform.multiprocessors or 128
+
+
+def memory_bytes(platform: Platform) -> int:
+    return platform.memory_bytes or 80 * 2**30
+
+
+def shared_memory_bytes(platform: Platform) -> int:
+    """The most that one program may ask for."""
+    return 1024 * (64 if platform.is_hip() else _SHARED_KIB.get(capability(platform), 99))
+
+
+def resident_programs(platform: Platform, warps: int) -> int:
+    """The most that can run at once. Registers and shared memory can only make it fewer."""
+    return multiprocessors(platform) * max(min(2048 // (warps * warp_size(platform)), 32), 1)
+
+
+def grid_problem(grid: tuple[int, ...], platform: Platform) -> str | None:
+    """Why the GPU would refuse this grid, if it would."""
+    limits = (2**31 - 1,) * 3 if platform.is_hip() else (2**31 - 1, 65535, 65535)
+    if math.prod(grid) == 0:
+        return None
+    for axis, (size, limit) in enumerate(zip(grid, limits, strict=False)):
+        if size > limit:
+            return f"axis {axis} of the grid is {size}, over the limit of {limit}"
+    return None

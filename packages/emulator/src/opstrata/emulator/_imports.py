@@ -1,0 +1,83 @@
+"""Act on a library when it is imported, so that the emulator need not import it first."""
+
+import importlib.abc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+@contextmanager
+def finding(finder: importlib.abc.MetaPathFinder) -> Iterator[None]:
+    """Within the block, imports ask this finder first."""
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+
+
+@contextmanager
+def on_import(
+    name: str,
+    then: Callable[[ModuleType], object],
+    during: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Iterator[None]:
+    """Call `then` with each module of this name, in any package, that is or becomes imported.
+
+    An import that happens within the block runs inside `during()`.
+    """
+    for loaded in [each for each in list(sys.modules) if each.endswith(name)]:
+        module = sys.modules[loaded]
+        if _is_named(loaded, name) and isinstance(module, ModuleType):
+            then(module)
+    with finding(_Watcher(name, then, during)):
+        yield
+
+
+def _is_named(full_name: str, name: str) -> bool:
+    return full_name == name or full_name.endswith("." + name)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(
+        self,
+        name: str,
+        then: Callable[[ModuleType], object],
+        during: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.name, self.then, self.during = name, then, during
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not _is_named(fullname, self.name):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(fullname, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _WatchedLoader(spec.loader, self)
+                return spec
+        return None
+
+
+class _WatchedLoader(importlib.abc.Loader):
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        with self._watcher.during():
+            self._loader.exec_module(module)
+        self._watcher.then(module)

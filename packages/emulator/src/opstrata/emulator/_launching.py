@@ -1,0 +1,80 @@
+"""Run one launch in the current session, and report what it shows."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+from opstrata.emulator import _gpu
+from opstrata.emulator._checks.barriers import BarrierCheck
+from opstrata.emulator._checks.messages import Context
+from opstrata.emulator._device import storages
+from opstrata.emulator._engine.address_space import AddressSpace, View
+from opstrata.emulator._engine.binding import Settings
+from opstrata.emulator._engine.kernel import Kernel
+from opstrata.emulator._findings import Hazard, Kind
+from opstrata.emulator._lowering.dataflow import ANYWHERE
+from opstrata.emulator._session import Launch, OverBudget, Session
+
+# Kernels from several threads run one at a time, so that atomics are atomic among them too.
+_running = threading.RLock()
+_work_in_process = [0]
+
+
+def work_done() -> int:
+    """In all launches of this process so far, in lanes."""
+    return _work_in_process[0]
+
+
+def run_launch(
+    session: Session,
+    kernel: Kernel,
+    barriers: BarrierCheck,
+    launch: Launch,
+    arguments: Sequence[int | View],
+) -> None:
+    """Raises KernelFault, once the hazards that came before the fault have been listed."""
+    platform, probe = session.gpu.platform, session.probe
+    if problem := _gpu.grid_problem(launch.grid, platform):
+        raise session.fault(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
+    session.gpu.launches.append(launch)
+    if min(launch.grid) <= 0:
+        return
+
+    def on_work(done: int, ahead: float | None) -> None:
+        session.work += done
+        _work_in_process[0] += done
+        if ahead is not None and session.work + ahead > probe.budget:
+            raise OverBudget
+
+    if session.work + math.prod(launch.grid) * len(kernel.instructions) > probe.budget:
+        raise OverBudget
+    # Held until the launch ends, so that none is freed under it.
+    reachable = storages.reachable_from_gpu() if ANYWHERE in kernel.uses else []
+    others = [storages.allocation_of(storage) for storage in reachable]
+    if ANYWHERE in kernel.uses and probe.bounds is not None:
+        others += [views[0].allocation for views in probe.bounds.values()]
+    memory = AddressSpace(arguments, kernel.uses, others)
+    settings = Settings(
+        grid=launch.grid,
+        resident_programs=_gpu.resident_programs(platform, kernel.target.warps),
+        multiprocessors=_gpu.multiprocessors(platform),
+        has_signals=memory.has_signals,
+        tracks_overflow=memory.can_overflow,
+        counts_bytes=probe.counts_bytes,
+        has_exact_dots=probe.has_exact_dots,
+        has_nan_for_undefined=probe.has_nan_for_undefined,
+    )
+    with _running:
+        outcome = kernel.run(settings, memory, on_work)
+    session.bytes_requested += outcome.bytes_requested
+    session.bytes_moved += outcome.bytes_moved
+
+    judged = (barriers.judge(meeting) for meeting in outcome.meetings)
+    findings = outcome.findings + [finding for finding in judged if finding is not None]
+    context = Context(kernel, launch.grid, memory)
+    faults = [context.describe(finding) for finding in findings if finding.is_fault]
+    for finding in findings:
+        if not finding.is_fault and not (faults and session.is_strict):
+            session.hazard(context.describe(finding))
+    if faults:
+        raise session.fault(faults[0])

@@ -1,0 +1,131 @@
+"""The state of one emulated GPU: what it is, what has run on it, and what that showed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from opstrata.emulator._findings import Hazard, KernelFault, Kind, Unsupported
+
+if TYPE_CHECKING:
+    from opstrata.emulator._device.runtime import Runtime
+    from opstrata.emulator._engine.address_space import View
+    from opstrata.platforms import Platform
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a Triton kernel: its name, its grid on all three axes, and the GPU's index."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    device: int
+
+
+@dataclass
+class EmulatedGpu:
+    """What has happened in an `emulate` block so far.
+
+    Attributes:
+        platform: The GPU that is emulated.
+        launches: Each launch that ran, in order. That includes an autotuner's trials and a graph's
+            replays.
+        hazards: Each hazard, once for each source line.
+        faults: Each `KernelFault` that was raised. The block fails at its end unless this is
+            empty, so a test that expects a fault inside the block clears it.
+    """
+
+    platform: "Platform"
+    launches: list[Launch] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+    faults: list[KernelFault] = field(default_factory=list)
+
+
+class OverBudget(BaseException):
+    """The work would take too long. Not an Exception, so that no launcher swallows it."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How opstrata's own tools vary a run. An `emulate` block has these defaults.
+
+    Attributes:
+        bounds: For the address of a storage, the tensors in it that a kernel may touch. Then any
+            other storage may be touched anywhere. None holds each pointer to its own tensor.
+        budget: More work than this raises OverBudget.
+        config: Which one of an autotuner's configs runs, afresh at each launch. None tries each.
+    """
+
+    bounds: "Mapping[int, list[View]] | None" = None
+    budget: float = math.inf
+    config: int | None = None
+    counts_bytes: bool = False
+    has_exact_dots: bool = False
+    has_nan_for_undefined: bool = False
+
+
+@dataclass
+class Session:
+    """One block in which Triton launches are emulated.
+
+    `runtime` stands in for torch.cuda, and is None where kernels run on plain CPU tensors.
+    """
+
+    gpu: EmulatedGpu
+    runtime: "Runtime | None"
+    is_strict: bool = False
+    compiles: bool = False
+    probe: Probe = Probe()
+    unsupported: list[Unsupported] = field(default_factory=list)
+    work: int = 0
+    bytes_requested: int = 0
+    bytes_moved: int = 0
+
+    def fault(self, finding: Hazard) -> KernelFault:
+        """Record a fault, which the caller raises."""
+        # The record is a twin, since what is raised gains a traceback that holds the tensors.
+        self.gpu.faults.append(KernelFault(finding))
+        return KernelFault(finding)
+
+    def hazard(self, finding: Hazard) -> None:
+        if self.is_strict:
+            raise self.fault(finding)
+        if all(hazard_key(known) != hazard_key(finding) for known in self.gpu.hazards):
+            self.gpu.hazards.append(finding)
+
+
+def hazard_key(hazard: Hazard) -> tuple[Kind, str, int]:
+    """Hazards with the same key are listed once."""
+    return hazard.kind, hazard.file or hazard.kernel, hazard.line
+
+
+# Blocks nest, and like the patches that they rely on they hold for the whole process.
+_sessions: list[Session] = []
+
+
+def current_session() -> Session | None:
+    return _sessions[-1] if _sessions else None
+
+
+def current_runtime() -> "Runtime | None":
+    for session in reversed(_sessions):
+        if session.runtime is not None:
+            return session.runtime
+    return None
+
+
+@contextmanager
+def activated(session: Session) -> Iterator[Session]:
+    _sessions.append(session)
+    try:
+        yield session
+    finally:
+        _sessions[:] = [each for each in _sessions if each is not session]
+
+
+def unsupported(reason: str | Unsupported) -> Unsupported:
+    """Record that something cannot be emulated, so that swallowing it does not pass a test."""
+    if _sessions:
+        _sessions[-1].unsupported.append(Unsupported(str(reason)))
+    return reason if isinstance(reason, Unsupported) else Unsupported(reason)

@@ -1,0 +1,134 @@
+"""Make Triton's `compile` stop after the front end, with the IR in place of a binary."""
+
+import functools
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from opstrata.emulator._cache import cache_folder
+from opstrata.emulator._patching import Patch
+from opstrata.emulator._session import current_session
+from opstrata.emulator._triton.package import Triton
+
+# Part of the cache's key. It goes up when what `_emulated_stages` writes changes.
+_FORMAT = 1
+# MLIR prints a module in its generic form if it is invalid, and an attribute with no dialect in
+# its name makes it so. Triton's bindings have no option that asks for that form.
+_INVALID_ATTRIBUTE = "generic"
+
+_thread = threading.local()
+
+
+@contextmanager
+def real_compiler() -> Iterator[None]:
+    """Within the block, this thread's builds go all the way, as they would on a GPU."""
+    before, _thread.is_real = getattr(_thread, "is_real", False), True
+    try:
+        yield
+    finally:
+        _thread.is_real = before
+
+
+def is_emulating() -> bool:
+    return current_session() is not None and not getattr(_thread, "is_real", False)
+
+
+def compiler_patches(triton: Triton) -> list[Patch]:
+    """`compile` looks both of these up in its own module at each call."""
+    make_backend = triton.compiler.make_backend
+    get_cache_manager = triton.compiler.get_cache_manager
+
+    def make_emulated_backend(target: Any) -> Any:
+        backend = make_backend(target)
+        return _emulated_backend(triton, type(backend))(target) if is_emulating() else backend
+
+    def get_own_cache_manager(key: str) -> Any:
+        return _own_cache_manager(triton)(key) if is_emulating() else get_cache_manager(key)
+
+    return [
+        (triton.compiler, "make_backend", make_emulated_backend),
+        (triton.compiler, "get_cache_manager", get_own_cache_manager),
+    ]
+
+
+@functools.cache
+def _own_cache_manager(triton: Triton) -> Any:
+    class OwnCacheManager(triton.module("runtime.cache").FileCacheManager):  # type: ignore[misc]
+        """Keeps emulated builds out of the user's cache, be it a folder or a server."""
+
+        def __init__(self, key: str) -> None:
+            folder = cache_folder("triton") / key
+            folder.mkdir(exist_ok=True)
+            self.key, self.cache_dir, self.lock_path = key, str(folder), str(folder / "lock")
+
+    return OwnCacheManager
+
+
+@functools.cache
+def _emulated_backend(triton: Triton, real: Any) -> Any:
+    class EmulatedBackend(real):  # type: ignore[misc]
+        def hash(self) -> str:
+            return f"emulated {_FORMAT} {triton.name} {self.target}"
+
+        def add_stages(self, stages: dict[str, Any], options: Any, language: Any) -> None:
+            real_stages: dict[str, Any] = {}
+            super().add_stages(real_stages, options, language)
+            first = next(iter(real_stages))
+            stages[first] = real_stages[first] if first == "ttir" else _unchanged
+            stages["ttgir"] = _unchanged  # `compile` may be given a file that starts here.
+            stages[self.binary_ext] = functools.partial(_as_binary, triton, self.target)
+
+    return EmulatedBackend
+
+
+def _unchanged(module: Any, metadata: dict[str, Any]) -> Any:
+    return module
+
+
+def _as_binary(triton: Triton, target: Any, module: Any, metadata: dict[str, Any]) -> bytes:
+    """The IR as the emulator reads it. Empty for Gluon and other IR that has layouts already."""
+    text = module.str_nodebug()
+    metadata.update(
+        name=module.get_entry_func_name(),
+        shared=0,
+        cluster_dims=metadata.get("cluster_dims", (1, 1, 1)),
+        is_emulated=True,
+        has_descriptors="!tt.tensordesc" in text,
+        descriptors_made=text.count("tt.make_tensor_descriptor ") if target.backend == "cuda" else 0,
+    )
+    if module.get_int_attr("ttg.num-warps") is not None:
+        return b""
+    ir, passes = triton.native.ir, triton.native.passes
+    if metadata["has_descriptors"]:  # As Triton itself does for a GPU that has no TMA.
+        manager = ir.pass_manager(module.context)
+        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+        passes.common.add_canonicalizer(manager)
+        passes.common.add_cse(manager)
+        manager.run(module, "rewrite_descriptors")
+    module.set_attr(_INVALID_ATTRIBUTE, ir.builder(module.context).get_bool_attr(True))
+    return str(module.str()).encode()
+
+
+def laid_out(triton: Triton, ir_text: str, target: Any, options: dict[str, Any]) -> str:
+    """The emulated IR with the real compiler's layouts, each location being a line of `ir_text`."""
+    lines = [
+        re.sub(r" loc\(#loc\d*\)$", f' loc("ir":{number}:0)', line)
+        for number, line in enumerate(ir_text.splitlines(), 1)
+    ]
+    valid = "\n".join(lines).replace(f" {{{_INVALID_ATTRIBUTE} = true}}", "")
+    with real_compiler(), tempfile.TemporaryDirectory() as folder:
+        backend, context = triton.compiler.make_backend(target), triton.native.ir.context()
+        path = Path(folder, "kernel.ttir")
+        path.write_text(valid)
+        source = triton.compiler.IRSource(str(path), context, backend)
+        source.module.context = context
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, backend.parse_options(options), source.language)
+        try:
+            return str(stages["ttgir"](source.module, {}).str())
+        except RuntimeError:  # A pass failed. Saying so is the job of `compile=True`.
+            return ""

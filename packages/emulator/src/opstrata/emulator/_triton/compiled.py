@@ -1,0 +1,124 @@
+"""Triton's `CompiledKernel` for an emulated build. It asks the real compiler for what it lacks."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from opstrata.emulator import _gpu
+from opstrata.emulator._compiler.assembly import usage
+from opstrata.emulator._compiler.limits import exceeded_limit
+from opstrata.emulator._patching import Patch
+from opstrata.emulator._triton.backend import real_compiler
+from opstrata.emulator._triton.launcher import Launcher
+from opstrata.emulator._triton.package import Triton
+from opstrata.platforms import Platform
+
+
+def compiled_kernel_patch(triton: Triton) -> Patch:
+    """The class stays what it is, since others import it. Emulated instances become a subclass."""
+    real_init = triton.compiler.CompiledKernel.__init__
+
+    def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(kernel, *args, **kwargs)
+        if getattr(kernel.metadata, "is_emulated", False):
+            kernel.__class__ = _emulated_class(triton)
+            kernel.become_emulated()
+
+    return triton.compiler.CompiledKernel, "__init__", init
+
+
+@functools.cache
+def _emulated_class(triton: Triton) -> type:
+    return type("CompiledKernel", (EmulatedKernel, triton.compiler.CompiledKernel), {"triton": triton})
+
+
+class EmulatedKernel:
+    """What is mixed into Triton's class. `kernel`, its binary, is the IR for the emulator."""
+
+    triton: Triton
+    src: Any
+    metadata: Any
+    asm: Mapping[str, Any]
+    kernel: bytes
+    name: str
+
+    def become_emulated(self) -> None:
+        self.emulated_metadata = self.metadata
+        # Both refer back to this kernel, which Triton's caches keep for good anyway.
+        self.metadata = _lazy_metadata(self.metadata, lambda: self.real.metadata)
+        self.asm = _LazyAssembly(self.asm, lambda: self.real.asm)
+        self._run: Any = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Triton takes its own options from these, and ignores the rest."""
+        return {name: _with_tuples(value) for name, value in self.emulated_metadata._asdict().items()}
+
+    @functools.cached_property
+    def real(self) -> Any:
+        """The same kernel, built for the GPU."""
+        source = str(self.src.path) if hasattr(self.src, "path") else self.src
+        with real_compiler():
+            return self.triton.compiler.compile(source, self.emulated_metadata.target, self.options)
+
+    def require_fit(self, platform: Platform) -> None:
+        """Raise what Triton would, if the kernel does not compile or is too large for the GPU."""
+        if limit := exceeded_limit(self.real, platform):
+            raise self.triton.errors.OutOfResources(limit.needed, limit.most, limit.resource)
+
+    @property
+    def n_regs(self) -> int:
+        return usage(self.real).registers
+
+    @property
+    def n_spills(self) -> int:
+        return usage(self.real).spill_bytes // 4
+
+    @property
+    def n_max_threads(self) -> int:
+        return _gpu.MOST_THREADS
+
+    def _init_handles(self) -> None:
+        """Where Triton would load the binary."""
+        facts = self.emulated_metadata
+        threads = facts.num_warps * facts.target.warp_size
+        if threads > _gpu.MOST_THREADS:
+            raise self.triton.errors.OutOfResources(threads, _gpu.MOST_THREADS, "threads")
+        if self._run is None:
+            self._run = Launcher(self)
+
+
+def _with_tuples(value: Any) -> Any:
+    """Metadata has been through JSON, which has only lists."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def _lazy_metadata(known: Any, real: Callable[[], Any]) -> Any:
+    class KernelMetadata(type(known)):  # type: ignore[misc]
+        @property
+        def shared(self) -> int:
+            return int(real().shared)
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(real(), name)
+
+    return KernelMetadata(*known)
+
+
+class _LazyAssembly(Mapping[str, Any]):
+    """The front end's stages are at hand. Any other needs the real build."""
+
+    def __init__(self, known: Mapping[str, Any], real: Callable[[], Mapping[str, Any]]) -> None:
+        self._known = {stage: known[stage] for stage in ("source", "ttir") if stage in known}
+        self._real = real
+
+    def __getitem__(self, stage: str) -> Any:
+        return self._known[stage] if stage in self._known else self._real()[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._real())
+
+    def __len__(self) -> int:
+        return len(self._real())

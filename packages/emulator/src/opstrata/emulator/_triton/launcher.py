@@ -1,0 +1,120 @@
+"""What Triton calls, in place of the GPU driver, to launch an emulated kernel."""
+
+import functools
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+from opstrata.emulator._checks.barriers import BarrierCheck
+from opstrata.emulator._device import storages
+from opstrata.emulator._engine.kernel import Kernel
+from opstrata.emulator._findings import Hazard, Kind, Unsupported
+from opstrata.emulator._launching import run_launch
+from opstrata.emulator._lowering.translator import Target
+from opstrata.emulator._session import Launch, Session, current_session, unsupported
+from opstrata.emulator._triton.arguments import Pointer, flatten
+from opstrata.emulator._triton.backend import laid_out
+
+if TYPE_CHECKING:
+    from opstrata.emulator._triton.compiled import EmulatedKernel
+
+_DESCRIPTOR_BYTES = 128
+
+
+class Launcher:
+    """For one compiled kernel, whose IR it lowers at the first launch."""
+
+    def __init__(self, compiled: "EmulatedKernel") -> None:
+        self._compiled = compiled
+        self._facts = compiled.emulated_metadata
+
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        compiled, facts = self._compiled, self._facts
+        if not compiled.kernel:
+            raise Unsupported("the emulator cannot run Gluon, or other IR that has layouts")
+        target = Target(facts.target.arch, facts.num_warps, facts.enable_fp_fusion)
+        return Kernel(compiled.name, compiled.kernel.decode(), target, compiled.triton.language_folder)
+
+    @functools.cached_property
+    def _barriers(self) -> BarrierCheck:
+        compiled = self._compiled
+
+        def with_layouts() -> str:
+            if self._facts.has_descriptors:  # The GPU would use TMA, and not threads.
+                return ""
+            text = compiled.kernel.decode()
+            return laid_out(compiled.triton, text, self._facts.target, compiled.options)
+
+        return BarrierCheck(self._kernel, with_layouts)
+
+    def __call__(
+        self,
+        x: int,
+        y: int,
+        z: int,
+        stream: int,
+        function: Any,
+        packed_metadata: Any,
+        launch_metadata: Any,
+        enter_hook: Any,
+        exit_hook: Any,
+        *arguments: Any,
+    ) -> None:
+        session = current_session()
+        if session is None:
+            raise RuntimeError(f"{self._compiled.name} was built in an emulate() block that has ended")
+        if session.compiles:
+            self._compiled.require_fit(session.gpu.platform)
+        grid = operator.index(x), operator.index(y), operator.index(z)
+        self._ask_for_scratch(grid, stream)
+        if enter_hook is not None:
+            enter_hook(launch_metadata)
+        try:
+            self._launch(session, grid, stream, arguments)
+        except Unsupported as reason:
+            raise unsupported(f"{self._compiled.name}: {reason}") from None
+        if exit_hook is not None:
+            exit_hook(launch_metadata)
+
+    def _ask_for_scratch(self, grid: tuple[int, int, int], stream: int) -> None:
+        """A descriptor made in a kernel needs memory, so Triton raises if it has no allocator."""
+        size = _DESCRIPTOR_BYTES * self._facts.descriptors_made * self._facts.num_ctas
+        if size:
+            allocator = self._compiled.triton.module("runtime._allocation")._allocator.get()
+            allocator(size * math.prod(grid), _DESCRIPTOR_BYTES, stream)
+
+    def _launch(
+        self, session: Session, grid: tuple[int, int, int], stream: int, arguments: tuple[Any, ...]
+    ) -> None:
+        kernel, barriers, runtime = self._kernel, self._barriers, session.runtime
+        flat = flatten(session, self._compiled.src.signature, arguments)
+        if len(flat) != len(kernel.parameters):
+            raise Unsupported("the emulator cannot match the arguments to this Triton's IR")
+        pointers = [each for each in flat if isinstance(each, Pointer)]
+        parameters = [each.view if isinstance(each, Pointer) else each for each in flat]
+        launch = Launch(kernel.name, grid, runtime.current_device if runtime else 0)
+        if runtime is not None and runtime.tracks_devices:
+            _check_devices(session, launch, pointers)
+
+        def run() -> None:
+            run_launch(current_session() or session, kernel, barriers, launch, parameters)
+
+        capture = runtime.capture_on_stream(stream) if runtime else None
+        if capture is None:
+            run()
+        else:
+            held = {each.view.name: each.storage for each in pointers if each.storage is not None}
+            capture.add(kernel.name, run, held)
+
+
+def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) -> None:
+    for pointer in pointers:
+        device = None if pointer.storage is None else storages.device_of_storage(pointer.storage)
+        if device not in (None, launch.device) and pointer.view.address:
+            name = pointer.view.name
+            message = (
+                f"{name} is on cuda:{device} and the launch is on cuda:{launch.device}, which needs "
+                f"peer access; launch under torch.cuda.device({name}.device)"
+            )
+            session.hazard(Hazard(Kind.WRONG_DEVICE, message, launch.kernel, tensor=name))
