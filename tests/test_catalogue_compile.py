@@ -5,7 +5,7 @@ import torch
 
 from opstrata import kernels
 from opstrata.bench._compile import compile_kernels
-from opstrata.bench._triton import cross_compile
+from opstrata.bench._emulator import cross_compile
 from opstrata.core import Op
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
 
@@ -128,7 +128,7 @@ def test_neither_batch_nor_sequence_length_of_a_strided_input_recompiles():
     ],
     ids=str,
 )
-def test_odd_sizes_and_options_that_the_interpreter_takes_also_build(name, shape, options, target):
+def test_odd_sizes_and_options_that_the_emulator_takes_also_build(name, shape, options, target):
     inputs = get_input_generator("opstrata", name, torch.float16, {}, device="meta")
     arguments = inputs.generate(**{**get_benchmark_shapes("opstrata", name)[0], **shape})
     if name in NEED_FP8 and target == "gfx942":

@@ -1,6 +1,6 @@
 """The Triton kernels where `verify` does not go: wild indices, and each path of each launcher.
 
-They run on the GPU if there is one, and always in the interpreter, which checks every address.
+They run on the GPU if there is one, and always on the emulator, which checks every address.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstrata import kernels
-from opstrata.bench._triton import cross_compile, interpret
+from opstrata.bench._emulator import cross_compile, probing
 from opstrata.bench._verify import check_call
 from opstrata.core import Op
 from opstrata.platforms import Platform, get_platform, use_platform
@@ -43,7 +43,7 @@ def assert_matches_reference(name, arguments, device, platform="h100", **toleran
     theirs = tree_map_only(torch.Tensor, torch.clone, arguments)
     expected = [op.reference(**theirs), *(theirs[key] for key in op.mutates_args)]
     arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), arguments)
-    checked = interpret(arguments, writable=op.mutates_args, platform=platform)
+    checked = probing(arguments, writable=op.mutates_args, platform=platform)
     with checked if device == "cpu" else contextlib.nullcontext():
         if reason := op.kernels["triton"].platform.rejects(get_platform(device)):
             pytest.skip(reason)
@@ -199,11 +199,11 @@ def test_ligers_kernels_are_offered_for_the_same_job(name):
     if "approximate" in arguments:
         arguments["approximate"] = "tanh"
     assert not generator(name).peers(arguments)
-    with interpret():
+    with probing():
         (peer,) = generator(name).peers(arguments).values()
 
-    def interpreted(**given):
-        with interpret():
+    def emulated(**given):
+        with probing():
             return peer(**given)
 
-    assert check_call(OPS[name], interpreted, arguments) is None
+    assert check_call(OPS[name], emulated, arguments) is None

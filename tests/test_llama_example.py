@@ -14,7 +14,7 @@ from torch._inductor import config, scheduler, utils
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from opstrata import kernels
-from opstrata.bench._triton import interpret
+from opstrata.bench._emulator import probing
 
 PATH = Path(__file__).parents[1] / "examples" / "llama.py"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,7 +57,7 @@ def test_a_tiny_model_gives_the_tokens_of_transformers(example, tiny):
 
 def test_the_triton_kernels_give_the_same_tokens(example, tiny):
     model, prompts = example.Llama(tiny), [PROMPTS[0], [7]]
-    with interpret(), torch.no_grad():
+    with probing(), torch.no_grad():
         assert kernels.silu_and_mul.explain(torch.ones(2)).selected == "triton"
         found = example.generate(model, prompts, 3)
     assert found.tolist() == greedy(tiny, prompts, 3)

@@ -39,6 +39,7 @@ class Hazard:
         line: Its number, or 0 if no one line is at fault.
         program: The ids, on all three axes, of the first program that met it.
         tensor: The name of the kernel's parameter, if a tensor is involved.
+        accesses: For a race, the two accesses, the earlier first: "load", "store" or "atomic".
     """
 
     kind: Kind
@@ -48,6 +49,7 @@ class Hazard:
     line: int = 0
     program: tuple[int, ...] | None = None
     tensor: str | None = None
+    accesses: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         places = [self.kernel]
@@ -75,6 +77,7 @@ class KernelFault(RuntimeError):
         self.line = finding.line
         self.program = finding.program
         self.tensor = finding.tensor
+        self.accesses = finding.accesses
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KernelFault, (self._finding,)

@@ -1,5 +1,6 @@
 """Act on a library when it is imported, so that the emulator need not import it first."""
 
+import functools
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -30,12 +31,17 @@ def on_import(
 
     An import that happens within the block runs inside `during()`.
     """
-    for loaded in [each for each in list(sys.modules) if each.endswith(name)]:
-        module = sys.modules[loaded]
-        if _is_named(loaded, name) and isinstance(module, ModuleType):
+    for loaded in _loaded_names(name, len(sys.modules), next(reversed(sys.modules))):
+        if isinstance(module := sys.modules.get(loaded), ModuleType):
             then(module)
     with finding(_Watcher(name, then, during)):
         yield
+
+
+@functools.lru_cache(maxsize=8)
+def _loaded_names(name: str, count: int, latest: str) -> list[str]:
+    """`count` and `latest` show that nothing was imported since: verify starts a block per case."""
+    return [loaded for loaded in list(sys.modules) if _is_named(loaded, name)]
 
 
 def _is_named(full_name: str, name: str) -> bool:

@@ -62,10 +62,21 @@ def _start(config: pytest.Config, given: Any) -> None:
         options.checked()
     except ValueError as error:
         raise pytest.UsageError(f"--emulate-gpu: {error}") from None
+    _build_machine()
     stack = ExitStack()
     config.add_cleanup(stack.close)
     emulation = config.stash[_EMULATION] = _Emulation(stack.enter_context(process_wide(options)))
     config.pluginmanager.register(emulation)
+
+
+def _build_machine() -> None:
+    """Now, so that the first test's time limit does not pay for it."""
+    from opstrata.emulator._engine.build import BuildError, built_library
+
+    try:
+        built_library()
+    except BuildError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

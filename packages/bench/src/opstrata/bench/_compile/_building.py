@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from opstrata.bench import _triton
+from opstrata.bench import _emulator
 from opstrata.bench._cases import first_line, shape_keys
 from opstrata.bench._compile._report import Build, CompileReport
 from opstrata.bench._compile._traffic import count_traffic
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import AnyOp, dtype_name, find_dtype, find_op, shapes_for
 from opstrata.bench._verify._api import kernels_of
+from opstrata.bench._verify._call import compile_error_text
 from opstrata.bench._verify._case import Case
 from opstrata.bench._verify._inputs import Inputs, fingerprint
 from opstrata.bench._verify._job import Job, Variant
@@ -27,10 +28,10 @@ _NO_TRITON = "it launches no Triton kernel"
 def find_target(name: str) -> str:
     """Also takes "sm90", and the name of a device such as "h100"."""
     key = name.strip().lower().replace("_", "").removesuffix("a")
-    for target, device in _triton.TARGETS.items():
+    for target, device in _emulator.TARGETS.items():
         if key in (target.replace("_", ""), device):
             return target
-    raise unknown("target", name, _triton.TARGETS)
+    raise unknown("target", name, _emulator.TARGETS)
 
 
 def compile_kernels(
@@ -47,7 +48,7 @@ def compile_kernels(
     `shapes` replace sizes of the first benchmark shape. By default the first format is built at
     every benchmark shape, and the others at the first. Bytes are counted once for each build.
     """
-    if not _triton.AVAILABLE:
+    if not _emulator.HAS_TRITON:
         raise UsageError("compiling needs triton, which is not installed")
     op, targets = find_op(op), list(map(find_target, targets))
     subject, keys = subject_of(op), shape_keys([op])
@@ -74,7 +75,7 @@ class _Builder:
         self._skipped = Build(job.subject.name, kernel.name, target, "skipped")
 
     def builds(self, every_shape: bool) -> Iterator[Build]:
-        with use_platform(_triton.TARGETS[self._target]) as platform:
+        with use_platform(_emulator.TARGETS[self._target]) as platform:
             reason = self._kernel.platform and self._kernel.platform.rejects(platform)
         variants = self._job.variants()
         if reason or not variants:
@@ -128,7 +129,7 @@ class _Builder:
         build = replace(
             self._skipped, dtype=dtype_name(variant.dtype), format=variant.label, shape=shape
         )
-        with torch.no_grad(), _triton.cross_compile(self._target) as launches:
+        with torch.no_grad(), _emulator.cross_compile(self._target) as launches:
             try:
                 if (reason := self._kernel.rejects(arguments, get_platform())) is not None:
                     return replace(build, reason=reason)
@@ -137,7 +138,7 @@ class _Builder:
                 if not launches and not _passed_through_triton(error) and _needs_data(error):
                     return replace(build, reason=f"it needs real tensors: {first_line(error)}")
                 return replace(
-                    build, status="failed", reason=_explained(error), launches=tuple(launches)
+                    build, status="failed", reason=compile_error_text(error), launches=tuple(launches)
                 )
         problems = [
             f"{launch.name} {launch.over_limit}" for launch in launches if launch.over_limit
@@ -156,17 +157,3 @@ def _passed_through_triton(error: Exception) -> bool:
 
 def _needs_data(error: Exception) -> bool:
     return isinstance(error, ImportError) or "meta" in str(error).lower()
-
-
-def _explained(error: BaseException) -> str:
-    """Triton wraps a compile error once for each function on the way, with a page of source."""
-    line = ""
-    while True:
-        node, source = getattr(error, "node", None), getattr(error, "src", None)
-        if source and hasattr(node, "lineno"):
-            line = f", at `{source.splitlines()[node.lineno - 1].strip()}`"  # type: ignore[union-attr]
-        if error.__cause__ is None:
-            break
-        error = error.__cause__
-    message = getattr(error, "error_message", None) or str(error)
-    return f"{type(error).__name__}: {' '.join(message.split()):.400}{line}"

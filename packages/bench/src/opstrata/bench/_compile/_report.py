@@ -9,12 +9,12 @@ from typing import Any
 from opstrata.bench import _files
 from opstrata.bench._lookup import short_name
 from opstrata.bench._render.terminal import aligned
-from opstrata.bench._triton import Launch
+from opstrata.bench._emulator import BuiltLaunch
 
 _HEADER = ("shape", "function", "registers", "spills", "shared", "loads", "tensor cores", "bytes")
 _LEGEND = (
     "Registers are for each thread. Spills and shared memory are in bytes, and loads in bits. "
-    "Bytes are those moved over the job's minimum, counted in the interpreter, for a large call at "
+    "Bytes are those moved over the job's minimum, counted on the emulator, for a large call at "
     "a smaller shape. Shapes that share a build share a row. Nothing here ran on a GPU."
 )
 
@@ -45,7 +45,7 @@ class Build:
     dtype: str = ""
     format: str | None = None
     shape: dict[str, Any] = field(default_factory=dict)
-    launches: tuple[Launch, ...] = ()
+    launches: tuple[BuiltLaunch, ...] = ()
     traffic: Traffic | None = None
 
 

@@ -1,11 +1,11 @@
-"""Count the bytes that a call moves, by interpreting it."""
+"""Count the bytes that a call moves, by running it on the emulator."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from opstrata.bench import _triton
+from opstrata.bench import _emulator
 from opstrata.bench._compile._report import Traffic
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._case import Case
@@ -15,19 +15,19 @@ from opstrata.core import Kernel
 from opstrata.platforms import get_platform
 
 _MAX_ELEMENTS = 2**21
-_MAX_WORK = 80_000
+_MAX_WORK = 1_300_000_000  # In lanes.
 
 
 def count_traffic(
     kernel: Kernel, inputs: Inputs, index: int, target: str, elements: Callable[[Case], int]
 ) -> Traffic | None:
-    """At the shape `index`, or as near to it as can be interpreted. None if nowhere near can."""
+    """At the shape `index`, or as near to it as can be emulated. None if nowhere near can."""
     case: Case | None = inputs.standard(index)
     while case is not None:
         try:
             if elements(case) <= _MAX_ELEMENTS:
                 return _count(kernel, inputs, case, target)
-        except _triton.OverBudget:
+        except _emulator.OverBudget:
             pass
         except Exception:  # `opstrata verify` is what explains a kernel that does not run.
             return None
@@ -49,14 +49,12 @@ def _halved(case: Case) -> Case | None:
 
 def _count(kernel: Kernel, inputs: Inputs, case: Case, target: str) -> Traffic | None:
     subject, arguments = inputs.subject, inputs.make(case)
-    platform = _triton.TARGETS[target]
-    interpreter = _triton.interpret(
-        arguments, platform=platform, budget=_MAX_WORK, count_bytes=True
-    )
-    with torch.no_grad(), interpreter as run:
+    platform = _emulator.TARGETS[target]
+    emulation = _emulator.probing(arguments, platform=platform, budget=_MAX_WORK, counts_bytes=True)
+    with torch.no_grad(), emulation as run:
         if kernel.rejects(arguments, get_platform()) is not None:
             return None
-        with _TorchBytes(lambda: run.is_launching) as others:
+        with _TorchBytes() as others:
             returned = subject.call(kernel.function, arguments)
     cost = inputs.hooks.cost(arguments)
     least = cost.bytes if cost else _bytes(arguments) + _bytes(subject.results(returned, arguments))
@@ -72,14 +70,13 @@ def _bytes(values: Mapping[str, Any]) -> int:
 class _TorchBytes(_torch.DispatchMode):
     """What the launcher moves with torch, as in `.contiguous()` and `torch.zeros`."""
 
-    def __init__(self, is_launching: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._is_launching = is_launching
         self.total = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if not (func.is_view or "empty" in name or name == "_unsafe_view" or self._is_launching()):
+        if not (func.is_view or "empty" in name or name == "_unsafe_view"):
             only_writes = name.endswith("_like") or name.startswith(
                 ("new_", "zero_", "fill_", "copy_")
             )

@@ -30,7 +30,7 @@ def verify(
 
     `op` is an `@op` or its name, and its generator makes the inputs unless `example` gives one
     call's arguments. With an example it may be any `torch.ops` overload. Without a GPU, Triton
-    kernels are interpreted. `dtype`, `seed` and `case` are as a failure prints them.
+    kernels are emulated. `dtype`, `seed` and `case` are as a failure prints them.
 
     The kernel runs in this process. `opstrata verify` also survives one that crashes or hangs.
     """

@@ -1,6 +1,5 @@
 """Make one watched call of a kernel, and check what every kernel owes its caller."""
 
-import math
 import re
 import traceback
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.bench._triton import KernelFault
+from opstrata.bench._emulator import BuildError
 from opstrata.bench._verify._compare import Results, mismatch
 from opstrata.bench._verify._layouts import place
 from opstrata.bench._verify._poison import POISONS, Poisoning
@@ -26,7 +25,17 @@ from opstrata.bench._verify._tensors import (
     tensors_of,
 )
 from opstrata.bench._verify._torch import rewrite_unnoticed, storage_id
+from opstrata.emulator import KernelFault, Kind, Unsupported
 
+# A report's name for each kind of the emulator's faults, where the two differ.
+_FAULT_KINDS = {
+    Kind.OFFSET_OVERFLOW: "out of bounds",
+    Kind.READ_ONLY: "changed input",
+    Kind.MISSING_BARRIER: "race",
+    Kind.FALSE_HINT: "misaligned",
+    Kind.GRID_LIMIT: "launch limit",
+    Kind.ASSERTION: "error",
+}
 _NEEDS_GPU = re.compile(r"\b(CUDA|HIP|ROCm|GPUs?|NVIDIA|cuda|XPU)\b|'CPU' backend|[Nn]ot.* on CPU")
 
 
@@ -67,11 +76,18 @@ class Call:
             )
         self.arguments = map_tensors(lambda path, _: self._placed[path].tensor, values)
 
-    def run(self, budget: float, undefined: float = math.nan) -> dict[str, Any]:
-        """The kernel's results. Raises Failed if it raised or wrote where it must not."""
+    def run(self, budget: float, undefined_is_nan: bool = True) -> dict[str, Any]:
+        """The kernel's results. Raises Failed if it raised or wrote where it must not.
+
+        A masked load with no `other=` gives NaN, or else zero.
+        """
         target = self._target
-        self._fresh = Poisoning(self.poison, guards=not target.interpreted)
-        options = {"budget": budget, "config": self._choice // len(POISONS), "undefined": undefined}
+        self._fresh = Poisoning(self.poison, guards=not target.emulated)
+        options = {
+            "budget": budget,
+            "config": self._choice // len(POISONS),
+            "has_nan_for_undefined": undefined_is_nan,
+        }
         try:
             with torch.no_grad(), self._fresh, target.surroundings(self.arguments, **options):
                 returned = target.run(self.arguments)
@@ -148,11 +164,13 @@ class Call:
 def explained(error: Exception, target: Target) -> Exception:
     """An error from a kernel, as a failure or as a limit of this machine."""
     if isinstance(error, KernelFault):
-        if error.kind in ("unsupported", "block limit"):
-            return Declined(
-                error.detail if error.kind == "unsupported" else "needs too large a block"
-            )
-        return Failed(Fault(error.kind, str(error)))
+        return Failed(_reported(error))
+    if isinstance(error, Unsupported | BuildError):
+        return Declined(str(error))
+    if any("exceeds triton maximum tensor numel" in str(cause) for cause in _causes(error)):
+        return Declined("needs too large a block")
+    if type(error).__module__.endswith("compiler.errors"):
+        return Failed(Fault("error", compile_error_text(error)))
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if target.stand_in is not None and (isinstance(error, ImportError) or _NEEDS_GPU.search(text)):
         return Declined(f"needs a real GPU ({text:.120})")
@@ -163,9 +181,36 @@ def explained(error: Exception, target: Target) -> Exception:
     return Failed(Fault("error", f"{text:.300}{place}"))
 
 
+def _reported(fault: KernelFault) -> Fault:
+    kind = _FAULT_KINDS.get(fault.kind, fault.kind.value)
+    if fault.kind == Kind.RACE and fault.accesses == ("store", "store"):
+        kind = "overlapping writes"
+    places = [fault.kernel]
+    if fault.program is not None:
+        places += [f"{Path(fault.file).name}:{fault.line}", f"program {list(fault.program)}"]
+    return Fault(kind, f"{fault.message} ({', '.join(places)})")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def compile_error_text(error: BaseException) -> str:
+    """Triton wraps a compile error once for each function on the way, with a page of source."""
+    line = ""
+    for cause in _causes(error):
+        node, source = getattr(cause, "node", None), getattr(cause, "src", None)
+        if source and hasattr(node, "lineno"):
+            line = f", at `{source.splitlines()[node.lineno - 1].strip()}`"  # type: ignore[union-attr]
+    message = getattr(cause, "error_message", None) or str(cause)
+    return f"{type(cause).__name__}: {' '.join(message.split()):.400}{line}"
+
+
 def _is_library(filename: str) -> bool:
     return bool(
-        re.search(r"[/\\](torch|triton|contextlib|opstrata[/\\](bench|core))\b|^<", filename)
+        re.search(r"[/\\](torch|triton|contextlib|opstrata[/\\](bench|core|emulator))\b|^<", filename)
     )
 
 

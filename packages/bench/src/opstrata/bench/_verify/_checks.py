@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstrata.bench._triton import UNDEFINED, OverBudget
+from opstrata.bench._emulator import OverBudget
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._call import Call, Declined, Failed, explained
 from opstrata.bench._verify._case import Case
@@ -19,8 +20,10 @@ from opstrata.bench._verify._target import Target
 from opstrata.bench._verify._tensors import bits, copy_of, count_elements, map_tensors, tensors_of
 from opstrata.bench._verify._values import ORDINARY, special_in
 from opstrata.bench._verify._verdict import Expectation
+from opstrata.emulator import Kind
 
-TOO_SLOW = "too large to interpret"
+TOO_SLOW = "too large to emulate"
+_UNDEFINED = "a masked tl.load without other= leaves its lanes undefined"
 _REFERENCE_OPS_IF_GROWN = 3_000
 
 Expected = Expectation | RoughExpectation
@@ -111,7 +114,10 @@ class Checker:
                 self._excuse(case, call)
             raise
         finally:
-            self.remarks |= self._target.remarks
+            self.remarks.update(
+                f"{hazard.kind.value} at {Path(hazard.file).name}:{hazard.line}, a hazard"
+                for hazard in self._target.hazards
+            )
         _, expected = self._expect(case)
         try:
             self._judge(case, results, call.poison)
@@ -123,20 +129,20 @@ class Checker:
 
     def _diagnosed(self, case: Case, call: Call, fault: Fault) -> Fault:
         """Run again with other contents in what is undefined, to see whether that was the cause."""
-        undefined = UNDEFINED in self._target.remarks
+        undefined = any(hazard.kind == Kind.UNDEFINED for hazard in self._target.hazards)
         if not (undefined or fault.kind == "unwritten output") or case.check == "state":
             return fault
         values = self._expect(case)[0]
         again = Call(self._target, values, self._inputs.layouts(case, values), case.digest ^ 1)
         try:
-            self._judge(case, again.run(self._budget, undefined=0.0), again.poison)
+            self._judge(case, again.run(self._budget, undefined_is_nan=False), again.poison)
         except Failed as failure:
             return (
                 failure.fault if fault.kind == "unwritten output" != failure.fault.kind else fault
             )
         except (Declined, OverBudget):
             return fault
-        cause = f"{UNDEFINED}, or it reads memory that it never wrote"
+        cause = f"{_UNDEFINED}, or it reads memory that it never wrote"
         return Fault("undefined values", f"{fault.message}; {cause}") if undefined else fault
 
     def _excuse(self, case: Case, call: Call) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opstrata.bench import _triton
+from opstrata.bench import _emulator
 from opstrata.bench._errors import UsageError
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._job import Job
@@ -121,7 +121,7 @@ def _work(
                 signal.alarm(int(_PATIENCE * timeout) + 30)
             pipe.send(message)
 
-    if _triton.AVAILABLE:
+    if _emulator.HAS_TRITON:
         threading.Thread(target=_beat, args=(send,), daemon=True).start()
     try:
         torch.set_num_threads(threads)
@@ -140,11 +140,11 @@ def _work(
 
 
 def _beat(send: Callable[[None], None]) -> None:
-    """The interpreter is slow but has limits of its own, so its progress is not a hang."""
-    before = _triton.work_done()
+    """The emulator has limits of its own, so its progress is not a hang. Nor is its first build."""
     while True:
+        before = _emulator.work_done()
         time.sleep(0.25)
-        if before != (before := _triton.work_done()):
+        if _emulator.work_done() != before or _emulator.is_building():
             send(None)
 
 

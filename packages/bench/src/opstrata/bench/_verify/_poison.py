@@ -22,7 +22,7 @@ _EMPTIES = (
 
 
 class Poisoning(TorchFunctionMode):
-    """The interpreter knows the true end of an allocation only if there is no guard band."""
+    """The emulator knows the true end of an allocation only if there is no guard band."""
 
     def __init__(self, poison: int, *, guards: bool) -> None:
         super().__init__()

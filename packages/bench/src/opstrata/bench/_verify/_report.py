@@ -10,9 +10,8 @@ from opstrata.bench._lookup import short_name
 from opstrata.bench._records import read_record
 
 _ONLY_A_GPU = (
-    "Only a GPU can show: races inside a program, the error of tf32, fp8 accumulation and "
-    "approximate math, faults of the compiler, and CUDA-graph replay. `opstrata compile` checks "
-    "that a kernel builds."
+    "This ran on an emulator. Only a GPU can show the last bits of tensor cores and approximate "
+    "math, and faults of the compiler. `opstrata compile` checks that a kernel builds."
 )
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from opstrata.bench._errors import UsageError, unknown
 from opstrata.bench._lookup import dtype_name
-from opstrata.bench._triton import UNDEFINED
 from opstrata.bench._verify._baseline import Baseline, Refused
 from opstrata.bench._verify._call import Declined, Failed
 from opstrata.bench._verify._case import ALL, Case
@@ -21,6 +20,7 @@ from opstrata.bench._verify._report import Failure, Result
 from opstrata.bench._verify._subject import Fault
 from opstrata.bench._verify._target import Target, threads
 from opstrata.bench._verify._tensors import tensors_of
+from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
 
 # Past this many failures the verdict is clear, and the costly cases cannot be the smallest.
@@ -152,12 +152,12 @@ class _Series:
         return hangs >= MAX_HANGS or bool(case.grown and len(failed) >= _ENOUGH_FAILURES)
 
     def _budget(self, case: Case) -> int:
-        """In the interpreter's units of work. Only the first format goes all the way up."""
+        """In the emulator's units of work, which are lanes. Only the first format goes all the way up."""
         if self._job.case is not None or self._job.calls:
-            return 1_000_000
+            return 30_000_000_000
         if case.grown is None:
-            return 150_000
-        return 18_000 if self._number else 32_000
+            return 3_000_000_000
+        return 300_000_000 if self._number else 600_000_000
 
     def _shrink(self, case: Case, kind: str) -> Iterator[Event]:
         if self._job.subject.op is None:
@@ -195,15 +195,19 @@ class _Series:
             event = replace(event, declined=f"the op refuses it ({reason})", counts=asked)
         name = (target.stand_in or get_platform(target.device)).name
         ran_on = f"on {target.device}"
-        if target.stand_in is not None or target.interpreted:
-            ran_on = "interpreted" if target.interpreted else "on cpu"
-            ran_on += f" as {name}" * (target.stand_in is not None)
+        is_on_emulated_gpu = target.device.type == "cuda" and is_emulated()
+        if is_on_emulated_gpu:
+            ran_on = f"emulated as {name}"
+        elif target.stand_in is not None or target.emulated:
+            ran_on = "emulated" if target.emulated else "on cpu"
+            if target.stand_in is not None:
+                ran_on += f" as {name}"
         event = replace(
             event,
             rank=(case.intricacy, checker.elements),
             ran_on=ran_on,
-            interpreted=target.interpreted or target.stand_in is not None,
-            notes=frozenset(checker.remarks - {UNDEFINED}),
+            interpreted=target.emulated or target.stand_in is not None or is_on_emulated_gpu,
+            notes=frozenset(checker.remarks),
         )
         self._done[str(case)] = event
         self._history.append(event)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from opstrata.bench._triton import OverBudget
+from opstrata.bench._emulator import OverBudget
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._tensors import copy_of, is_number_type
 from opstrata.core import registered_ops

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from opstrata.bench import _triton
+from opstrata.bench import _emulator
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._subject import Subject
 from opstrata.bench._verify._tensors import Arguments
 from opstrata.core import Kernel
+from opstrata.emulator import Hazard
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import FormatSignature
 
@@ -32,8 +33,8 @@ class Target:
         kernel_threads: int,
     ) -> None:
         self.subject, self.kernel, self.device = subject, kernel, device
-        self.interpreted = False  # Whether a Triton launch has been seen on the CPU.
-        self.remarks: set[str] = set()
+        self.emulated = False  # Whether a Triton launch has been seen on the CPU.
+        self.hazards: list[Hazard] = []  # Of the latest call.
         self._seconds_preparing = 0.0
         self._threads = kernel_threads
         self._key: str | None = None
@@ -90,27 +91,31 @@ class Target:
 
     @contextmanager
     def surroundings(self, arguments: Arguments | None, **options: Any) -> Iterator[None]:
-        """`options` are the interpreter's."""
-        if self.device.type != "cpu" or not _triton.AVAILABLE:
+        """`options` are the emulator's.
+
+        Its products are exact here: the verdict has no room for tf32, which is a kernel's choice.
+        """
+        if self.device.type != "cpu" or not _emulator.HAS_TRITON:
             played = use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext()
             with played, threads(self._threads):
                 yield
             return
-        native = self.stand_in is None and not self.interpreted
+        native = self.stand_in is None and not self.emulated
         with (
             threads(self._threads if native else 1),
-            _triton.interpret(
+            _emulator.probing(
                 arguments,
                 writable=self.subject.mutated,
                 platform=self.stand_in,
+                has_exact_dots=True,
                 **options,
-            ) as run,
+            ) as session,
         ):
             try:
                 yield
             finally:
-                self.interpreted |= run.launches > 0
-                self.remarks = run.remarks
+                self.emulated |= bool(session.gpu.launches)
+                self.hazards = session.gpu.hazards
 
 
 @contextmanager

@@ -82,6 +82,7 @@ class BarrierCheck:
             address=meeting.address,
             other_instruction=meeting.earlier,
             other_program=-1,
+            other_access=earlier.effect.value.encode() if earlier.effect else b"",
             program=meeting.program,
             is_fault=is_fault,
         )

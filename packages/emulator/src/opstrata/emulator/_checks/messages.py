@@ -10,6 +10,7 @@ from opstrata.emulator._findings import Hazard, Kind
 from opstrata.emulator._lowering.program import Instruction
 
 _ANY_ORDER = "on a GPU programs run in any order"
+_PAST_TENSE = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
 _ADD_BARRIER = "put tl.debug_barrier() between them"
 
 # For each code, its kind and its message. `Context.describe` gives the fields.
@@ -107,11 +108,12 @@ class Context:
         kind, template = _MESSAGES[raw.code.decode()]
         instruction = self.kernel.instructions[raw.instruction]
         view = self.memory.views[raw.view] if raw.view >= 0 else None
+        other_access = (raw.other_access or b"").decode()
         fields: dict[str, object] = {
             "access": _noun(instruction),
             "tensor": view.name if view and view.name else "a tensor",
             "other_program": "another program",
-            "other_access": (raw.other_access or b"").decode(),
+            "other_access": _PAST_TENSE.get(other_access),
         }
         if view is not None:
             fields.update(_place_in(view, raw.address))
@@ -134,6 +136,7 @@ class Context:
             source.line,
             program_ids(raw.program, self.grid),
             view.name if view else None,
+            (other_access, _noun(instruction)) if other_access else (),
         )
 
 

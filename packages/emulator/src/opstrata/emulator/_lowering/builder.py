@@ -13,7 +13,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "ult", "ule", "unordered")
 _LOGICAL = ("and", "or", "xor")
 # The float instructions that the machine has for float32. The rest it has for float64 alone.
 _IN_FLOAT32 = (
-    *("add", "sub", "mul", "div", "fma", "fmod", "sqrt", "exp", "exp2", "nextafter"),
+    *("add", "sub", "mul", "div", "fma", "fmod", "sqrt", "exp", "exp2", "log", "log2"),
+    *("tanh", "nextafter"),
     *("floor", "ceil", "trunc", "rint", "minnum", "maxnum", "minimum", "maximum", *_COMPARISONS),
 )
 

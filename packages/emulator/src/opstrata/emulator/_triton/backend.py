@@ -14,8 +14,8 @@ from opstrata.emulator._patching import Patch
 from opstrata.emulator._session import current_session
 from opstrata.emulator._triton.package import Triton
 
-# Part of the cache's key. It goes up when what `_emulated_stages` writes changes.
-_FORMAT = 1
+# Part of the cache's key. It goes up when what an emulated build holds changes.
+_FORMAT = 2
 # MLIR prints a module in its generic form if it is invalid, and an attribute with no dialect in
 # its name makes it so. Triton's bindings have no option that asks for that form.
 _INVALID_ATTRIBUTE = "generic"
@@ -78,9 +78,11 @@ def _emulated_backend(triton: Triton, real: Any) -> Any:
             real_stages: dict[str, Any] = {}
             super().add_stages(real_stages, options, language)
             first = next(iter(real_stages))
-            stages[first] = real_stages[first] if first == "ttir" else _unchanged
+            stages[first] = _unchanged
+            if first == "ttir":
+                stages[first] = functools.partial(_without_descriptors, triton, real_stages[first])
             stages["ttgir"] = _unchanged  # `compile` may be given a file that starts here.
-            stages[self.binary_ext] = functools.partial(_as_binary, triton, self.target)
+            stages[self.binary_ext] = functools.partial(_as_binary, triton)
 
     return EmulatedBackend
 
@@ -89,27 +91,30 @@ def _unchanged(module: Any, metadata: dict[str, Any]) -> Any:
     return module
 
 
-def _as_binary(triton: Triton, target: Any, module: Any, metadata: dict[str, Any]) -> bytes:
+def _without_descriptors(triton: Triton, stage: Any, module: Any, metadata: dict[str, Any]) -> Any:
+    """Tensor descriptors become pointers, as Triton makes them for a GPU that has no TMA."""
+    if "!tt.tensordesc" in module.str_nodebug():
+        passes = triton.native.passes
+        _run_pass(triton, passes.common.add_inliner, module)
+        metadata["has_descriptors"] = True
+        metadata["descriptors_made"] = module.str_nodebug().count("tt.make_tensor_descriptor ")
+        _run_pass(triton, passes.ttir.add_rewrite_tensor_descriptor_to_pointer, module)
+    return stage(module, metadata)
+
+
+def _run_pass(triton: Triton, add_pass: Any, module: Any) -> None:
+    manager = triton.native.ir.pass_manager(module.context)
+    add_pass(manager)
+    manager.run(module, "emulator")
+
+
+def _as_binary(triton: Triton, module: Any, metadata: dict[str, Any]) -> bytes:
     """The IR as the emulator reads it. Empty for Gluon and other IR that has layouts already."""
-    text = module.str_nodebug()
-    metadata.update(
-        name=module.get_entry_func_name(),
-        shared=0,
-        cluster_dims=metadata.get("cluster_dims", (1, 1, 1)),
-        is_emulated=True,
-        has_descriptors="!tt.tensordesc" in text,
-        descriptors_made=text.count("tt.make_tensor_descriptor ") if target.backend == "cuda" else 0,
-    )
+    defaults = {"cluster_dims": (1, 1, 1), "has_descriptors": False, "descriptors_made": 0}
+    metadata.update(defaults | metadata, name=module.get_entry_func_name(), shared=0, is_emulated=True)
     if module.get_int_attr("ttg.num-warps") is not None:
         return b""
-    ir, passes = triton.native.ir, triton.native.passes
-    if metadata["has_descriptors"]:  # As Triton itself does for a GPU that has no TMA.
-        manager = ir.pass_manager(module.context)
-        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-        passes.common.add_canonicalizer(manager)
-        passes.common.add_cse(manager)
-        manager.run(module, "rewrite_descriptors")
-    module.set_attr(_INVALID_ATTRIBUTE, ir.builder(module.context).get_bool_attr(True))
+    module.set_attr(_INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True))
     return str(module.str()).encode()
 
 

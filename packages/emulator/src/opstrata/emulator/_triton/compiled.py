@@ -46,7 +46,9 @@ class EmulatedKernel:
         self.emulated_metadata = self.metadata
         # Both refer back to this kernel, which Triton's caches keep for good anyway.
         self.metadata = _lazy_metadata(self.metadata, lambda: self.real.metadata)
-        self.asm = _LazyAssembly(self.asm, lambda: self.real.asm)
+        stages = ("source",) if self.metadata.has_descriptors else ("source", "ttir")
+        known = {stage: self.asm[stage] for stage in stages if stage in self.asm}
+        self.asm = _LazyAssembly(known, lambda: self.real.asm)
         self._run: Any = None
 
     @property
@@ -111,8 +113,7 @@ class _LazyAssembly(Mapping[str, Any]):
     """The front end's stages are at hand. Any other needs the real build."""
 
     def __init__(self, known: Mapping[str, Any], real: Callable[[], Mapping[str, Any]]) -> None:
-        self._known = {stage: known[stage] for stage in ("source", "ttir") if stage in known}
-        self._real = real
+        self._known, self._real = known, real
 
     def __getitem__(self, stage: str) -> Any:
         return self._known[stage] if stage in self._known else self._real()[stage]

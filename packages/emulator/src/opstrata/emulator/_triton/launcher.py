@@ -79,8 +79,9 @@ class Launcher:
 
     def _ask_for_scratch(self, grid: tuple[int, int, int], stream: int) -> None:
         """A descriptor made in a kernel needs memory, so Triton raises if it has no allocator."""
-        size = _DESCRIPTOR_BYTES * self._facts.descriptors_made * self._facts.num_ctas
-        if size:
+        facts = self._facts
+        size = _DESCRIPTOR_BYTES * facts.descriptors_made * facts.num_ctas
+        if size and facts.target.backend == "cuda" and facts.target.arch >= 90:
             allocator = self._compiled.triton.module("runtime._allocation")._allocator.get()
             allocator(size * math.prod(grid), _DESCRIPTOR_BYTES, stream)
 

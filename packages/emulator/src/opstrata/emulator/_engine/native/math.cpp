@@ -9,15 +9,20 @@ namespace {
 constexpr double kPi = std::numbers::pi;
 constexpr double kRootTwo = std::numbers::sqrt2;
 
-// As on a GPU, -0 counts as less than +0.
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+
+// As on a GPU, -0 counts as less than +0, which joining the bits of two equal numbers sees to.
 template <class T>
 T smaller(T a, T b) {
-  return a < b || (a == b && std::signbit(a)) ? a : b;
+  const T if_equal = bits_as<T>(bits_as<BitsOf<T>>(a) | bits_as<BitsOf<T>>(b));
+  return a == b ? if_equal : (a < b ? a : b);
 }
 
 template <class T>
 T larger(T a, T b) {
-  return a > b || (a == b && std::signbit(b)) ? a : b;
+  const T if_equal = bits_as<T>(bits_as<BitsOf<T>>(a) & bits_as<BitsOf<T>>(b));
+  return a == b ? if_equal : (a > b ? a : b);
 }
 
 template <class T>
@@ -45,16 +50,37 @@ void define_arithmetic_for(const std::string& type) {
 }
 
 // Right to 1e-11, which is ample for float32, and free of calls so that it vectorises.
-float power_of_two(double x) {
+inline double power_of_two(double x) {
   const double clamped = x < -200 ? -200 : (x > 200 ? 200 : x);
   constexpr double kShifter = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
   const double shifted = clamped + kShifter;
   const double r = (clamped - (shifted - kShifter)) * std::numbers::ln2;
   double series = 1.0 / 362880;
   for (const double factorial : {40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0}) {
-    series = series * r + 1 / factorial;
+    series = std::fma(series, r, 1 / factorial);
   }
   return series * bits_as<double>((bits_as<std::uint64_t>(shifted) + 1023) << 52);
+}
+
+inline double hyperbolic_tangent(double x) {
+  const double square = x * x, falling = power_of_two(-2 * std::numbers::log2e * std::fabs(x));
+  const double series = x * (1 + square * (-1.0 / 3 + square * (2.0 / 15 - square * (17.0 / 315))));
+  return square < 0.003 ? series : std::copysign((1 - falling) / (1 + falling), x);
+}
+
+// Likewise right to 1e-11, for any float32.
+inline double base_two_logarithm(double x) {
+  // x is 2^exponent times a fraction between the root of a half and the root of two.
+  const std::uint64_t bits = bits_as<std::uint64_t>(x), bias = std::uint64_t{1023} << 52;
+  const std::uint64_t field = (bits + bias - bits_as<std::uint64_t>(kRootTwo / 2)) >> 52;
+  const double fraction = bits_as<double>(bits + bias - (field << 52));
+  const double exponent = bits_as<double>(bits_as<std::uint64_t>(0x1p52) | field) - (0x1p52 + 1023);
+  const double s = (fraction - 1) / (fraction + 1);
+  double series = 1.0 / 13;
+  for (const double odd : {11.0, 9.0, 7.0, 5.0, 3.0, 1.0}) series = series * (s * s) + 1 / odd;
+  const double result = exponent + 2 * std::numbers::log2e * s * series;
+  const double special = x == 0 ? -INFINITY : (x > 0 ? INFINITY : NAN);
+  return (x > 0) & (x < INFINITY) ? result : special;
 }
 
 double scaled_erfc(double x) {
@@ -140,6 +166,10 @@ void define_math() {
   define_arithmetic_for<float>(".f32");
   define_arithmetic_for<double>(".f64");
   define_functions();
-  define_lanewise("exp2.f32", [](float x) { return power_of_two(x); });
-  define_lanewise("exp.f32", [](float x) { return power_of_two(x * std::numbers::log2e); });
+  using std::numbers::ln2, std::numbers::log2e;
+  define_lanewise("exp2.f32", [](float x) -> float { return power_of_two(x); });
+  define_lanewise("exp.f32", [](float x) -> float { return power_of_two(x * log2e); });
+  define_lanewise("log2.f32", [](float x) -> float { return base_two_logarithm(x); });
+  define_lanewise("log.f32", [](float x) -> float { return base_two_logarithm(x) * ln2; });
+  define_lanewise("tanh.f32", [](float x) -> float { return hyperbolic_tangent(x); });
 }

@@ -140,7 +140,9 @@ void check_that_every_lane_landed(Program& program, const Instruction& store, co
     const Address address = address_of(pointers[lane]);
     if ((mask && !mask[lane]) || *reinterpret_cast<T*>(address) == values[lane]) continue;
     const View* view = program.launch.memory.view_of(pointers[lane]);
-    program.launch.fault(program, {"lanes_collide", store.number, view->number, address});
+    Finding finding{"lanes_collide", store.number, view->number, address};
+    finding.other_access = "store";
+    program.launch.fault(program, finding);
   }
 }
 

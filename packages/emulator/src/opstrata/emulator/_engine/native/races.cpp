@@ -12,9 +12,9 @@ bool clashes(Touch earlier, Touch later) {
   return earlier == Touch::kRewrite && later == Touch::kRewrite;
 }
 
-const char* past_tense(Touch touch) {
-  if (touch == Touch::kRead) return "loaded";
-  return touch == Touch::kAtomic ? "updated atomically" : "stored";
+const char* name_of(Touch touch) {
+  if (touch == Touch::kRead) return "load";
+  return touch == Touch::kAtomic ? "atomic" : "store";
 }
 
 }  // namespace
@@ -109,7 +109,7 @@ RaceDetector::Cell RaceDetector::advanced_afresh(const Run& run, Cell cell, Addr
     Finding found{code, instruction_, run.view->number, begin};
     // Where a shared entry names this program, the other one's number was not kept.
     if (program_of(other) != program_->number) found.other_program = program_of(other);
-    found.other_access = past_tense(other.touch);
+    found.other_access = name_of(other.touch);
     return found;
   };
   if (verdict.race) launch_.fault(*program_, finding("race", *verdict.race));

@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opstrata.bench._triton import TARGETS, cross_compile, interpret
+from opstrata.emulator import emulate
+from opstrata.emulator._compiler.cross import TARGETS, cross_compile
 
 
 @triton.jit
@@ -66,9 +67,9 @@ def test_a_grid_over_the_limit_is_named():
     assert "65535" in normalised("sm_90", 4096, grid=(1, 70000)).over_limit
 
 
-def test_compiling_and_interpreting_can_alternate():
-    out = torch.empty(1, 2)
-    with interpret():
-        normalise[(1,)](torch.tensor([[1.0, 3.0]]), out, 2, 2)
+def test_compiling_and_emulating_can_alternate():
+    with emulate("a100"):
+        out = torch.empty(1, 2, device="cuda")
+        normalise[(1,)](torch.tensor([[1.0, 3.0]], device="cuda"), out, 2, 2)
     assert normalised("sm_80", 32).registers > 0
     assert out.tolist() == [[0.25, 0.75]]
