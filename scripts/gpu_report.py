@@ -35,6 +35,7 @@ from opstrata.bench._errors import UsageError  # noqa: E402
 from opstrata.bench._lookup import AnyOp, find_device, find_ops  # noqa: E402
 from opstrata.bench._measure import Lineup, measure  # noqa: E402
 from opstrata.bench._plan import Request, make_plan  # noqa: E402
+from opstrata.emulator import is_emulated  # noqa: E402
 from opstrata.platforms import get_platform  # noqa: E402
 
 # The sizes at which the kernels' speed is judged come first.
@@ -43,10 +44,14 @@ TOKENS = (4096, 64, 1, 16384, 512, 256)
 
 def with_pytest(seconds: float) -> dict[str, str]:
     files = [*ROOT.glob("tests/test_*.py"), *ROOT.glob("packages/*/tests/**/test_*.py")]
-    marked = [str(f) for f in sorted(files) if "mark.gpu" in f.read_text(encoding="utf-8")]
+    # The catalogue's tests come first, since the time may run out before the rest.
+    files.sort(key=lambda file: (not file.name.startswith("test_catalogue"), file))
+    marked = [str(f) for f in files if "mark.gpu" in f.read_text(encoding="utf-8")]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-q", "-m", "gpu and not exhaustive and not network", f"--junitxml={report}"]
+        if is_emulated():  # It may not be installed, and it is what skips a test that it cannot run.
+            options += ["-p", "opstrata.emulator.pytest_plugin"]
         command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", *options]
         with subprocess.Popen([*command, *marked], cwd=ROOT) as process:
             outcomes = {}
@@ -111,7 +116,7 @@ def main() -> int:
     except UsageError as error:
         parser.error(str(error))
 
-    print(get_platform(device), flush=True)
+    print(f"emulated {get_platform(device)}" if is_emulated() else get_platform(device), flush=True)
     share = 0.45 * given.seconds
     try:
         tests = with_pytest(share) if find_spec("pytest") else without_pytest(ops, device, share)

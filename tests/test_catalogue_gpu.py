@@ -1,4 +1,4 @@
-"""What only a GPU can show: real sizes, CUDA graphs, offsets past 2^31 and a second device."""
+"""What needs a GPU, real or emulated: real sizes, CUDA graphs, offsets past 2^31 and a second device."""
 
 import pytest
 import torch
@@ -77,9 +77,11 @@ def test_a_kernel_runs_on_its_tensors_gpu_and_not_the_current_one(name):
     "op", [kernels.rms_norm, kernels.silu_and_mul, kernels.softmax], ids=lambda op: op.name
 )
 def test_rows_past_two_to_the_31_elements_are_reached(op):
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free GPU memory")
-    x = torch.zeros(2**20 + 8, 4096, dtype=torch.bfloat16, device="cuda")
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB of free GPU memory")
+    # The last rows of the input lie past 2^31, and of the output too, though silu halves a row.
+    rows = 2**20 + 8 if op is kernels.silu_and_mul else 2**19 + 8
+    x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="cuda")
     x[-8:].normal_()
     others = [x.new_ones(4096)] if op is kernels.rms_norm else []
     with op.use("triton"):

@@ -1,14 +1,19 @@
-"""The timers, against clocks that the tests control."""
+"""The timers, against clocks that the tests control and on an emulated GPU."""
 
-from contextlib import contextmanager, nullcontext
+import warnings
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from opstrata.bench import benchmark
 from opstrata.bench._timing import Contender, graphs, interleaved
+from opstrata.emulator import emulate, is_emulated
+from opstrata.platforms import Platform
 
 
 def test_a_machine_that_slows_down_slows_every_contender_alike(monkeypatch):
@@ -26,67 +31,72 @@ def test_a_machine_that_slows_down_slows_every_contender_alike(monkeypatch):
     )
 
 
-class PretendGpu:
-    """A launch takes 1 ms, and a kernel 7 us. Replaying a graph launches nothing."""
-
-    def __init__(self):
-        self.ms, self.graph, self.replayed = 0.0, None, []
-
-    def kernel(self, x):
-        if self.graph is None:
-            self.ms += 1.007
-        else:
-            self.graph.append(x.data_ptr())
-
-    def new_graph(self):
-        def replay():
-            self.ms += 0.007 * len(graph.calls)
-            self.replayed = graph.calls
-
-        graph = SimpleNamespace(calls=[], replay=replay)
-        return graph
-
-    @contextmanager
-    def capture(self, graph):
-        self.graph = graph.calls
-        yield
-        self.graph = None
-
-    def event(self, enable_timing):
-        event = SimpleNamespace(synchronize=lambda: None)
-        event.record = lambda: setattr(event, "ms", self.ms)
-        event.elapsed_time = lambda end: end.ms - event.ms
-        return event
+@pytest.fixture
+def small_gpus(monkeypatch):
+    """Two emulated GPUs with 10 kB of L2, and a timer that takes them for real ones."""
+    monkeypatch.setattr(graphs, "is_emulated", lambda: False)
+    monkeypatch.setattr(graphs, "_copy_bandwidth", lambda device, most_bytes: 1e-6)
+    with emulate(Platform("cuda", l2_bytes=10_000), devices=2) as gpu, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this GPU is emulated")
+        yield gpu
 
 
-def test_the_gpu_timer_counts_no_launch_and_cycles_through_more_than_l2(monkeypatch):
-    gpu = PretendGpu()
-    for name, value in {
-        "CUDAGraph": gpu.new_graph,
-        "graph": gpu.capture,
-        "Event": gpu.event,
-        "device": nullcontext,
-        "synchronize": lambda: None,
-        "get_sync_debug_mode": lambda: 0,
-        "set_sync_debug_mode": lambda mode: None,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(graphs, "_cache_bytes", lambda device: 10_000)
-    monkeypatch.setattr(graphs, "_copy_bandwidth", lambda device: 0.1)
-    contender = Contender(lambda arguments: partial(gpu.kernel, arguments["x"]))
-    times = graphs.time_contenders([contender], {"x": torch.ones(1000)}, 4000, torch.device("cpu"))
-    assert times.timings[0].median_us == pytest.approx(7)
-    assert times.timings[0].host_us > 0
-    assert len(set(gpu.replayed)) * 4000 >= 4 * 10_000
+@triton.jit
+def count_visit(x):
+    tl.store(x, tl.load(x) + 1)
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_the_gpu_timer_replays_a_graph_over_more_than_l2(small_gpus, device):
+    inputs, python_calls = [], []
+
+    def call(x):
+        python_calls.append(x)
+        count_visit[(1,)](x)
+
+    def bind(arguments):
+        inputs.append(arguments["x"])
+        return partial(call, arguments["x"])
+
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # Leaves torch's capture stream on GPU 0.
+        pass
+    x = torch.zeros(1000, device=device)
+    times = graphs.time_contenders([Contender(bind)], {"x": x}, 4000, torch.device(device))
+    (timing,) = times.timings
+    assert sum(each.nbytes for each in inputs) >= 4 * 10_000
+    # The last set is called twice from Python, and the capture runs nothing: the rest are replays.
+    assert sum(each is inputs[-1] for each in python_calls) == 2
+    assert inputs[-1][0] == 1 + 1 + timing.samples
+    assert timing.host_us > 0
     assert "above the copy bandwidth" in times.remarks[0]
+    assert not small_gpus.hazards
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda x: x.sum().item(), lambda x: torch.cuda.synchronize()], ids=["item", "device"]
+)
+def test_a_contender_that_waits_for_the_gpu_is_timed_without_a_graph(small_gpus, wait):
+    contender = Contender(lambda arguments: partial(wait, arguments["x"]))
+    x = torch.zeros(1000, device="cuda")
+    times = graphs.time_contenders([contender], {"x": x}, 0, x.device)
+    assert "cannot be captured" in times.remarks[0]
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_triton_kernel_is_timed_with_its_host_time_apart():
-    (case,) = benchmark("rms_norm", shapes=[{"tokens": 512}], device="cuda").cases
+    results = benchmark("rms_norm", shapes=[{"tokens": 64}], device="cuda")
+    (case,) = results.cases
     row = case.row("triton")
-    assert (row.status, row.selected, row.note) == ("ok", True, "")
-    assert row.timing.host_us is not None
+    assert row.selected
+    if is_emulated():
+        assert (row.status, row.note) == ("skipped", "ran on an emulated GPU, so has no time")
+        assert [each.timing for each in case.rows if each.timing] == []
+        assert (case.copy_gbps, results.hardware["name"].split()[0]) == (None, "emulated")
+        assert " us" not in str(results)
+    else:
+        assert (row.status, row.note) == ("ok", "")
+        assert row.timing.host_us is not None
 
 
 def test_rounds_that_a_neighbour_slowed_are_outwaited_and_dropped(monkeypatch):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from opstrata.emulator._compiler.cross import TARGETS, BuiltLaunch, cross_compile
 from opstrata.emulator._engine.build import BuildError, is_building
 from opstrata.emulator._launching import work_done
-from opstrata.emulator._probing import probing
+from opstrata.emulator._probing import probing, reporting
 from opstrata.emulator._session import OverBudget
 
 HAS_TRITON = find_spec("triton") is not None
@@ -19,5 +19,6 @@ __all__ = [
     "cross_compile",
     "is_building",
     "probing",
+    "reporting",
     "work_done",
 ]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from opstrata.bench._errors import UsageError
+from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
 
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ def hardware(device: torch.device | str | None = None) -> dict[str, Any]:
     facts = get_platform(device)
     return {
         "kind": facts.kind,
-        "name": facts.name,
+        "name": f"emulated {facts.name}" if is_emulated() and facts.kind != "cpu" else facts.name,
         "arch": facts.arch if not isinstance(facts.arch, tuple) else list(facts.arch),
         "features": sorted(facts.features),
         "memory_bytes": facts.memory_bytes,

@@ -2,6 +2,7 @@
 
 import sys
 import types
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from opstrata.bench._results import COMPILED, EAGER, CaseResult, Row
 from opstrata.bench._timing import Contender, time_contenders
 from opstrata.bench._verify import check_call
 from opstrata.core import Kernel
+from opstrata.emulator import Unsupported, is_emulated
 from opstrata.platforms import get_platform
 
 Arguments = Mapping[str, Any]
@@ -58,12 +60,17 @@ def measure(case: Case, device: torch.device, lineup: Lineup) -> CaseResult:
 
     rows = [row for row, _ in entries]
     timed = {index: each for index, (_, each) in enumerate(entries) if each is not None}
-    times = time_contenders(list(timed.values()), arguments, cost.bytes, device)
+    is_on_emulator = device.type == "cuda" and is_emulated()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this GPU is emulated")  # Its times are dropped below.
+        times = time_contenders(list(timed.values()), arguments, cost.bytes, device)
     for position, index in enumerate(timed):
         row = rows[index]
         kernel = op.kernels[row.name] if row.role == "kernel" else None
         if kernel is not None and (fault := _fault(op, kernel, arguments)) is not None:
             rows[index] = replace(row, status="wrong", note=f"after it was timed: {fault}")
+        elif is_on_emulator:
+            rows[index] = replace(row, status="skipped", note="ran on an emulated GPU, so has no time")
         else:
             remark = times.remarks.get(position, "")
             rows[index] = replace(row, timing=times.timings[position], note=remark)
@@ -76,7 +83,7 @@ def measure(case: Case, device: torch.device, lineup: Lineup) -> CaseResult:
         count=case.count,
         bytes=cost.bytes,
         operations=cost.operations,
-        copy_gbps=times.copy_gbps,
+        copy_gbps=None if is_on_emulator else times.copy_gbps,
         control=times.control,
         rows=tuple(rows),
     )
@@ -117,7 +124,11 @@ def _kernel(
         return Row(kernel.name, "kernel", "wrong", f"raised {first_line(error)}"), None
     if reason is not None:
         return Row(kernel.name, "kernel", "skipped", reason), None
-    if (fault := _fault(op, kernel, arguments)) is not None:
+    try:
+        fault = _fault(op, kernel, arguments)
+    except Unsupported as error:
+        return Row(kernel.name, "kernel", "skipped", str(error)), None
+    if fault is not None:
         return Row(kernel.name, "kernel", "wrong", fault), None
     if _is_interpreted(_bound(op, kernel.function, duplicate(arguments))):
         return Row(kernel.name, "kernel", "skipped", "is right, but ran in an interpreter"), None

@@ -11,7 +11,7 @@ from opstrata.emulator._device import storages, torch_private
 from opstrata.emulator._device.runtime import Runtime
 from opstrata.emulator._engine.address_space import Extent, View
 from opstrata.emulator._installation import running
-from opstrata.emulator._session import EmulatedGpu, Probe, Session
+from opstrata.emulator._session import EmulatedGpu, Probe, Session, activated, current_session
 from opstrata.platforms import Platform, use_platform
 from opstrata.platforms._gpus import NAMED
 
@@ -39,6 +39,26 @@ def probing(
             gpu = stack.enter_context(use_platform(platform))
             session = Session(EmulatedGpu(gpu), Runtime(gpu, backing="cpu"), probe=options)
         yield stack.enter_context(running(session))
+    if session.gpu.faults:
+        raise session.gpu.faults[0]
+
+
+@contextmanager
+def reporting(**probe: Any) -> Iterator[Session | None]:
+    """On an emulated GPU, keep what this block finds from the enclosing one: the caller reports it.
+
+    A fault that is swallowed is raised at the end. With no emulated GPU this does nothing.
+    """
+    outer = current_session()
+    if outer is None:
+        yield None
+        return
+    session = Session(EmulatedGpu(outer.gpu.platform), outer.runtime, outer.is_strict, outer.compiles, Probe(**probe))
+    try:
+        with activated(session):
+            yield session
+    finally:
+        outer.gpu.launches += session.gpu.launches
     if session.gpu.faults:
         raise session.gpu.faults[0]
 

@@ -37,7 +37,9 @@ def machine(results: Results) -> str:
 def legend(results: Results) -> str:
     ceiling = "a clone() of as many bytes"
     if results.hardware.get("kind") in ("cuda", "hip"):
-        ceiling = f"this device's large copy, {figure(results.cases[0].copy_gbps or 0)} GB/s"
+        ceiling = "this device's large copy"
+        if results.cases[0].copy_gbps is not None:
+            ceiling += f", {figure(results.cases[0].copy_gbps)} GB/s"
     return (
         "* is the kernel that a call selects. Times are medians, +- half the interquartile range. "
         f"'of copy' is the bandwidth's share of {ceiling}. The last two columns are speed-ups."

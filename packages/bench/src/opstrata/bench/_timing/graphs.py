@@ -5,41 +5,54 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opstrata.bench._arguments import duplicate, tensors_in
+from opstrata.bench._cuda_graph import capturing
 from opstrata.bench._results import Timing
 from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
+from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
 
-# A graph calls each set of inputs once. Where this many still fit in L2, the flush before each
-# replay keeps them cold.
-_MAX_SETS = 64
-_COPY_BYTES = 2**30
 _SECONDS_EACH = 0.05
+
+
+class _Effort(NamedTuple):
+    """A graph calls each set of inputs once. Where `most_sets` of them still fit in L2, the flush
+    before each replay keeps them cold."""
+
+    most_sets: int
+    most_bytes: int  # For the copy, and for the flush.
+    host_calls: int
+
+
+_FULL = _Effort(most_sets=64, most_bytes=2**30, host_calls=8)
+# An emulated GPU takes every step, to show that they work, but its times are thrown away.
+_REHEARSAL = _Effort(most_sets=2, most_bytes=2**20, host_calls=1)
 
 
 def time_contenders(
     contenders: list[Contender], arguments: Arguments, moved: int, device: torch.device
 ) -> Times:
     """The ceiling is the device's bandwidth in a copy of 1 GiB, counting reads and writes."""
+    effort = _REHEARSAL if is_emulated() else _FULL
     with torch.cuda.device(device):
-        copy_gbps, cache_bytes = _copy_bandwidth(device), _cache_bytes(device)
+        copy_gbps, cache_bytes = _copy_bandwidth(device, effort.most_bytes), _cache_bytes(device)
         held = max(moved, sum(tensor.nbytes for tensor in tensors_in(arguments)), 1)
-        count = min(-(-4 * cache_bytes // held), _MAX_SETS)
+        count = min(-(-4 * cache_bytes // held), effort.most_sets)
         sets = [duplicate(arguments) for _ in range(count)]
         # Reading leaves no dirty lines for the timed kernels to write back.
-        flush = torch.zeros(cache_bytes, dtype=torch.float32, device=device).sum
+        flush = torch.zeros(min(cache_bytes, effort.most_bytes), dtype=torch.float32, device=device).sum
         samplers, hosts, remarks = [], [], {}
         for index, contender in enumerate(contenders):
             calls = [contender.bind(each) for each in sets]
             with contender.context():
                 for call in (*calls, calls[0]):  # Compiles whatever is compiled on first use.
                     call()
-                hosts.append(_host_us(calls[0]))
-                run = None if _synchronises(calls[0]) else _captured(calls)
+                hosts.append(_host_us(calls[0], effort.host_calls))
+                run = None if _synchronises(calls[0]) else _captured(calls, device)
             if run is None:
                 remarks[index] = "cannot be captured in a graph, so its time includes the launches"
                 run = _plainly(calls, contender)
@@ -59,8 +72,8 @@ def _cache_bytes(device: torch.device) -> int:
 
 
 @cache
-def _copy_bandwidth(device: torch.device) -> float:
-    size = min(_COPY_BYTES, torch.cuda.mem_get_info(device)[0] // 4) // 4
+def _copy_bandwidth(device: torch.device, most_bytes: int) -> float:
+    size = min(most_bytes, torch.cuda.mem_get_info(device)[0] // 4) // 4
     source = torch.empty(size, device=device).normal_(generator=torch.Generator(device))
     target = torch.empty_like(source)
     # The driver's copy and an element-wise kernel differ by a few percent; the faster one counts.
@@ -84,10 +97,11 @@ def _sampler(run: Callable[[], object], calls: int, before: Callable[[], object]
     return sample
 
 
-def _captured(calls: Sequence[Callable[[], object]]) -> Callable[[], Any] | None:
-    graph = torch.cuda.CUDAGraph()
+def _captured(
+    calls: Sequence[Callable[[], object]], device: torch.device
+) -> Callable[[], Any] | None:
     try:
-        with torch.cuda.graph(graph):
+        with capturing(device) as graph:
             # Kept to the end of the capture, or every call would write the same, cached, memory.
             results = [call() for call in calls]
     except RuntimeError:
@@ -105,20 +119,20 @@ def _plainly(calls: Sequence[Callable[[], object]], contender: Contender) -> Cal
     return run
 
 
-def _host_us(call: Callable[[], object]) -> float:
+def _host_us(call: Callable[[], object], count: int) -> float:
     """Batches are short, so that a full launch queue never makes the host wait."""
     batches = []
     for _ in range(5):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(8):
+        for _ in range(count):
             call()
-        batches.append((time.perf_counter() - start) / 8 * 1e6)
+        batches.append((time.perf_counter() - start) / count * 1e6)
     return statistics.median(batches)
 
 
 def _synchronises(call: Callable[[], object]) -> bool:
-    """Found out beforehand, since a failed capture can leave the stream unusable."""
+    """Found out beforehand, which is safer than recovering from a failed capture."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.bench._cuda_graph import capturing
 from opstrata.bench._emulator import OverBudget
 from opstrata.bench._verify import _torch
 from opstrata.bench._verify._call import Call, Declined, Failed, explained
@@ -20,7 +21,7 @@ from opstrata.bench._verify._target import Target
 from opstrata.bench._verify._tensors import bits, copy_of, count_elements, map_tensors, tensors_of
 from opstrata.bench._verify._values import ORDINARY, special_in
 from opstrata.bench._verify._verdict import Expectation
-from opstrata.emulator import Kind
+from opstrata.emulator import Kind, is_emulated
 
 TOO_SLOW = "too large to emulate"
 _UNDEFINED = "a masked tl.load without other= leaves its lanes undefined"
@@ -264,6 +265,8 @@ class Checker:
         target, subject = self._target, self._inputs.subject
         values, _ = self._expect(case)
         function = subject.op or subject.overload
+        if is_emulated():
+            raise Declined("torch.compile compiles nothing on an emulated GPU")
         if target.stand_in is not None:
             try:  # A launcher's own checks see the true device once the dispatcher is between.
                 call.refill(values)
@@ -301,13 +304,14 @@ class Checker:
 
     def _graph(self, case: Case, call: Call, eager: Results) -> None:
         """Capture on one set of values, and replay on another."""
-        later, graph = self._successors(case, call)[-1], torch.cuda.CUDAGraph()
+        later = self._successors(case, call)[-1]
         call.refill(self._expect(case)[0])
         try:
-            with torch.no_grad(), torch.cuda.device(self._target.device), torch.cuda.graph(graph):
+            with torch.no_grad(), capturing(self._target.device) as graph:
                 returned = self._target.run(call.arguments)
             call.refill(self._expect(later)[0])
-            graph.replay()
+            with self._target.surroundings(None):
+                graph.replay()
             self._judge(later, self._inputs.subject.results(returned, call.arguments))
         except Exception as error:
             detail = error if isinstance(error, Failed) else explained(error, self._target)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from opstrata.bench._emulator import reporting
 from opstrata.bench._lookup import AnyOp
 from opstrata.bench._verify._large import expect
 from opstrata.bench._verify._subject import subject_of
@@ -16,6 +17,7 @@ from opstrata.bench._verify._tensors import (
     parameter_of,
     tensors_of,
 )
+from opstrata.emulator import Unsupported
 
 
 def check_call(op: AnyOp, function: Callable[..., Any], arguments: Arguments) -> str | None:
@@ -29,8 +31,10 @@ def check_call(op: AnyOp, function: Callable[..., Any], arguments: Arguments) ->
     expectation = expect(subject, bound)
     copies = map_tensors(lambda _, tensor: copy_of(tensor), bound)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), reporting():
             returned = function(**copies)
+    except Unsupported:
+        raise
     except Exception as error:
         return f"error: {type(error).__name__}: {error}"
     after = tensors_of(copies)

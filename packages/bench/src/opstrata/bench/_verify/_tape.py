@@ -157,8 +157,9 @@ class Tape(_torch.DispatchMode):
         for step in self._steps:
             results = self._run(step, values, shake)
             values.update(zip((slot.number for slot in step.outputs), results, strict=True))
+        # On an emulated GPU a dispatch mode sees the CPU, so that is where the tape was recorded.
         return [
-            values[self._slots[id(t)][0].number] if id(t) in self._slots else _widened(t)
+            values[self._slots[id(t)][0].number].to(t.device) if id(t) in self._slots else _widened(t)
             for t in wanted
         ]
 

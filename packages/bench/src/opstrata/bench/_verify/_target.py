@@ -97,7 +97,8 @@ class Target:
         """
         if self.device.type != "cpu" or not _emulator.HAS_TRITON:
             played = use_platform(self.stand_in) if self.stand_in else contextlib.nullcontext()
-            with played, threads(self._threads):
+            with played, threads(self._threads), _emulator.reporting(**options) as emulated:
+                self.hazards = emulated.gpu.hazards if emulated else []
                 yield
             return
         native = self.stand_in is None and not self.emulated

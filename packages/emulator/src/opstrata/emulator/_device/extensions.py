@@ -89,7 +89,9 @@ def _defining_on_demand(namespaces: set[str]) -> Iterator[None]:
         try:
             return look_up(namespace, name)
         except AttributeError:
-            if namespace.name not in namespaces or name.startswith("__"):
+            # `Library.define` looks an op up before it defines it.
+            is_being_defined = sys._getframe(1).f_globals.get("__name__") == "torch.library"
+            if namespace.name not in namespaces or name.startswith("__") or is_being_defined:
                 raise
         library = libraries[f"{namespace.name}::{name}"] = torch.library.Library(namespace.name, "FRAGMENT")
         library.define(f"{name}() -> ()")

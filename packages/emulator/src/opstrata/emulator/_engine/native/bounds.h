@@ -67,19 +67,19 @@ class Access {
 
   Index end_of_run(Index start) const {
     const Pointer* pointers = pointers_;
+    const Pointer width = width_;
     const auto continues = [&](Index lane) {
-      return lane < lanes_ && pointers[lane] - pointers[lane - 1] == Pointer(width_) &&
-             (!mask_ || mask_[lane]);
+      return lane < lanes_ && pointers[lane] - pointers[lane - 1] == width && (!mask_ || mask_[lane]);
     };
     Index end = start + 1;
     if (!continues(end)) return end;
-    // Whole blocks are compared without a branch, so that the compiler vectorises them.
-    for (Index block = start; block + kBlock <= lanes_; block += kBlock) {
-      if (block > start && !continues(block)) break;
+    // Whole stretches are compared without a branch, so that the compiler vectorises them. Each is
+    // as long as the run so far, since runs mostly end at a power of two.
+    for (Index length = kBlock - 1; end + length <= lanes_ && continues(end); length = end - start) {
       Pointer stray = 0;
-      for (Index i = 0; i < kBlock; ++i) stray |= (pointers[block + i] - pointers[block]) ^ (i * width_);
-      if (stray || (mask_ && std::memchr(mask_ + block, 0, kBlock))) break;
-      end = block + kBlock;
+      for (Index i = end; i < end + length; ++i) stray |= (pointers[i] - pointers[i - 1]) ^ width;
+      if (stray || (mask_ && std::memchr(mask_ + end, 0, length))) break;
+      end += length;
     }
     while (continues(end)) ++end;
     return end;

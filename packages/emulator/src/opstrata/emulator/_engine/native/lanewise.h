@@ -33,7 +33,7 @@ struct Lanewise<Function, Out (Function::*)(In...) const> {
          program.lanes<In>(instruction.in[input])...);
   }
 
-  static void loop(Index lanes, Out* __restrict out, const In*... in) {
+  [[gnu::flatten]] static void loop(Index lanes, Out* __restrict out, const In*... in) {
     for (Index lane = 0; lane < lanes; ++lane) out[lane] = Function{}(in[lane]...);
   }
 };

@@ -49,22 +49,30 @@ void define_arithmetic_for(const std::string& type) {
   define_lanewise("unordered" + type, [](T a, T b) -> Byte { return (a != a) | (b != b); });
 }
 
+// The coefficients start with the constant.
+template <class... Higher>
+inline double polynomial(double x, double lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return lowest;
+  } else {
+    return std::fma(polynomial(x, higher...), x, lowest);
+  }
+}
+
 // Right to 1e-11, which is ample for float32, and free of calls so that it vectorises.
 inline double power_of_two(double x) {
   const double clamped = x < -200 ? -200 : (x > 200 ? 200 : x);
   constexpr double kShifter = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
   const double shifted = clamped + kShifter;
   const double r = (clamped - (shifted - kShifter)) * std::numbers::ln2;
-  double series = 1.0 / 362880;
-  for (const double factorial : {40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0}) {
-    series = std::fma(series, r, 1 / factorial);
-  }
+  const double series = polynomial(r, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720,
+                                   1.0 / 5040, 1.0 / 40320, 1.0 / 362880);
   return series * bits_as<double>((bits_as<std::uint64_t>(shifted) + 1023) << 52);
 }
 
 inline double hyperbolic_tangent(double x) {
   const double square = x * x, falling = power_of_two(-2 * std::numbers::log2e * std::fabs(x));
-  const double series = x * (1 + square * (-1.0 / 3 + square * (2.0 / 15 - square * (17.0 / 315))));
+  const double series = x * polynomial(square, 1.0, -1.0 / 3, 2.0 / 15, -17.0 / 315);
   return square < 0.003 ? series : std::copysign((1 - falling) / (1 + falling), x);
 }
 
@@ -76,8 +84,7 @@ inline double base_two_logarithm(double x) {
   const double fraction = bits_as<double>(bits + bias - (field << 52));
   const double exponent = bits_as<double>(bits_as<std::uint64_t>(0x1p52) | field) - (0x1p52 + 1023);
   const double s = (fraction - 1) / (fraction + 1);
-  double series = 1.0 / 13;
-  for (const double odd : {11.0, 9.0, 7.0, 5.0, 3.0, 1.0}) series = series * (s * s) + 1 / odd;
+  const double series = polynomial(s * s, 1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11, 1.0 / 13);
   const double result = exponent + 2 * std::numbers::log2e * s * series;
   const double special = x == 0 ? -INFINITY : (x > 0 ? INFINITY : NAN);
   return (x > 0) & (x < INFINITY) ? result : special;

@@ -160,7 +160,7 @@ void store(Program& program, const Instruction& instruction) {
     const Allocation& allocation = *run.view->allocation;
     const T* stored = values + run.lane;
     T* target = reinterpret_cast<T*>(run.address);
-    const bool changes = *target != *stored || !std::equal(stored, stored + run.lanes, target);
+    const bool changes = *target != *stored || (run.lanes > 1 && std::memcmp(target, stored, run.bytes()));
     launch.races.touch(run, changes ? Touch::kWrite : Touch::kRewrite,
                        reinterpret_cast<const Byte*>(stored));
     may_overlap |= run.address < highest;

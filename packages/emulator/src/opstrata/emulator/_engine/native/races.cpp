@@ -48,15 +48,21 @@ void RaceDetector::touch(const Run& run, Touch touch, const Byte* stored) {
   Cell* cells = allocation.history.cells((allocation.end - origin) / kGranule + 1);
   const Address end = run.address + run.bytes();
   Cell* cell = cells + (run.address - origin) / kGranule;
-  for (Address granule = run.address / kGranule * kGranule; granule < end;
-       granule += kGranule, ++cell) {
-    const bool is_whole = granule >= run.address && granule + kGranule <= end;
-    if (is_whole && tag_of(*cell) != kSplit) {
-      *cell = advanced(run, *cell, granule, granule + kGranule);
+  Address granule = run.address / kGranule * kGranule;
+  while (granule < end) {
+    Index count = 1;
+    if (granule >= run.address && granule + kGranule <= end && tag_of(*cell) != kSplit) {
+      const Cell before = *cell, after = advanced(run, before, granule, granule + kGranule);
+      // The step holds for each following cell with the same history, if it could be remembered.
+      const Index most = before == latest_before_ ? (end - granule) / kGranule : 1;
+      while (count < most && cell[count] == before) ++count;
+      std::fill_n(cell, count, after);
     } else {
       touch_part(run, *cell, granule, std::max(granule, run.address),
                  std::min(granule + kGranule, end));
     }
+    cell += count;
+    granule += count * kGranule;
   }
 }
 
