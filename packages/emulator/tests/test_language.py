@@ -124,7 +124,7 @@ def test_arguments_have_a_gpus_types():
     def kernel(x, out, factor, pair, flag):
         tl.store(out, tl.load(x) * factor)
         tl.store(out + 1, pair[0] * 1073741824)
-        tl.store(out + 2, pair[1] * 2 if flag else 0)
+        tl.store(out + 2, tl.where(flag, pair[1] * 2, 0))
 
     out = torch.empty(3, device="cuda")
     kernel[(1,)](torch.tensor([60000.0], device="cuda").half(), out, 2.0, (2, 2**40), True)

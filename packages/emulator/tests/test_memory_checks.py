@@ -61,9 +61,9 @@ def test_exactly_a_views_own_elements_can_be_read(order, cuts, first, step):
             read_at[(1,)](view, wanted - view.storage_offset(), out, 2)
         except KernelFault:
             gpu.faults.clear()
-            assert not torch.isin(wanted, view).all()
+            assert not torch.isin(wanted, view.contiguous()).all()
         else:
-            assert torch.isin(wanted, view).all()
+            assert torch.isin(wanted, view.contiguous()).all()
             assert torch.equal(out, wanted)
 
 

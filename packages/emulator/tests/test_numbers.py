@@ -264,8 +264,8 @@ def test_random_numbers_are_philoxs():
 def inline(a, b, out, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr, PACK: tl.constexpr):
     at = tl.arange(0, 64)
     operands = [tl.load(a + at), tl.load(b + at)]
-    dtype: tl.constexpr = out.dtype.element_ty
-    tl.store(out + at, tl.inline_asm_elementwise(ASM, CONSTRAINTS, operands, dtype, True, PACK))
+    result = tl.inline_asm_elementwise(ASM, CONSTRAINTS, operands, out.dtype.element_ty, True, PACK)
+    tl.store(out + at, result)
 
 
 def as_fp8_pair(a, b):

@@ -80,9 +80,10 @@ def test_a_swallowed_fault_fails_the_block_at_its_end(kernels):
 
 
 def test_an_extension_imports_and_cannot_be_called():
-    with emulate(extensions=["acme_cuda", "torch.ops.acme_ops"]):
+    with emulate(extensions=["acme_cuda", "torch.ops.acme_ops.supports_fp8=False"]):
         from acme_cuda.attention import forward
 
+        assert torch.ops.acme_ops.supports_fp8(90) is False
         torch.library.register_fake("acme_ops::" + torch.ops.acme_ops.norm.__name__)(lambda: None)
         for call in (forward, torch.ops.acme_ops.norm, torch.ops.acme_cuda.rope.default):
             with pytest.raises(Unsupported, match="in a CUDA extension"):

@@ -57,8 +57,8 @@ def doubling(x, out, n, BLOCK: tl.constexpr, V: tl.constexpr):
         square = values.reshape(256, 256)
         values = tl.dot(square, square + 1).reshape(BLOCK)
     if V == "spins":
-        while n > 0:
-            n += 0
+        while n > 0:  # A loop with no result would be dropped by the compiler.
+            values += 1
     tl.store(out + at, values * 2, at < n)
 
 

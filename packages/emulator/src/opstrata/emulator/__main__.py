@@ -30,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME",
-        help="stand in for this CUDA extension: a module, or torch.ops.NAMESPACE",
+        help="stand in for this CUDA extension: a module, torch.ops.NAMESPACE, or "
+        "FUNCTION=VALUE to give one of its queries an answer",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     parser.add_argument("program", help="a script, or with -m a module")

@@ -1,5 +1,6 @@
 """`emulate`, and the options that it shares with the pytest plugin and the command."""
 
+import ast
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -35,7 +36,8 @@ def emulate(
         compile: Also build each launch with the real compiler, so that a kernel that would not
             compile or would not fit fails as it does on that GPU.
         extensions: CUDA extensions to stand in for: names of modules, or "torch.ops.NAMESPACE".
-            They import, and calling anything in them raises Unsupported.
+            They import, and calling anything in them raises Unsupported. A query can be given
+            an answer, as in "torch.ops._C.supports_fp8=False".
 
     Returns:
         A context manager that gives the `EmulatedGpu`, with its launches and hazards.
@@ -81,9 +83,12 @@ class Options:
         _find_platform(self.gpu)
         if type(self.devices) is not int or not 1 <= self.devices <= _MOST_DEVICES:
             raise ValueError(f"devices must be from 1 to {_MOST_DEVICES}, got {self.devices!r}")
-        for name in self.extensions:
-            if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
-                raise ValueError(f"an extension is named as it is imported, like vllm._C; got {name!r}")
+        for entry in self.extensions:
+            if not _is_extension(entry):
+                raise ValueError(
+                    "an extension is named as in vllm._C, torch.ops._C or "
+                    f"torch.ops._C.supports_fp8=False; got {entry!r}"
+                )
         return self
 
     @contextmanager
@@ -105,6 +110,19 @@ class Options:
     def from_json(cls, text: str) -> "Options":
         fields = json.loads(text)
         return cls(**{**fields, "extensions": tuple(fields["extensions"])})
+
+
+def _is_extension(entry: object) -> bool:
+    if not isinstance(entry, str):
+        return False
+    name, has_answer, answer = entry.partition("=")
+    if has_answer:
+        try:
+            ast.literal_eval(answer)
+        except (ValueError, SyntaxError):
+            return False
+    parts = name.split(".")
+    return all(part.isidentifier() for part in parts) and (len(parts) > 1 or not has_answer)
 
 
 def _find_platform(gpu: "str | Platform") -> "Platform":

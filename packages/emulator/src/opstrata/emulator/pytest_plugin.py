@@ -33,7 +33,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--emulate-extension",
         action="append",
         metavar="NAME",
-        help="stand in for this CUDA extension: a module, or torch.ops.NAMESPACE",
+        help="stand in for this CUDA extension: a module, torch.ops.NAMESPACE, or "
+        "FUNCTION=VALUE to give one of its queries an answer",
     )
 
 

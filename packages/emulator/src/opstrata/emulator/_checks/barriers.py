@@ -20,10 +20,10 @@ _BLOCKED = re.compile(
     r"warpsPerCTA = \[(.*?)\], order = \[(.*?)\]\}>",
     re.MULTILINE,
 )
-_ACCESS = re.compile(r"\btt\.(?:load|store) .* : (?:tensor<([\dx]+)x!tt\.ptr<.*>, (#\w+)>|!tt\.ptr)")
+_ACCESS = re.compile(r"\b(?:tt\.|amdg\w*\.buffer_)(?:load|store) (?:.* tensor<([\dx]+)x.*, (#\w+)>|(?!.*tensor<))")
 # What goes through shared memory, and so may come with a barrier.
 _MAY_SYNCHRONISE = re.compile(
-    r"\b(ttg|ttng|amdg|amdgpu|rocdl|nvws|gpu)\.[a-z_]+\b(?![<.\"-])|"
+    r"\b(ttg|ttng|amdg|amdgpu|rocdl|nvws|gpu)\.(?!buffer_(load|store)\b)[a-z_]+\b(?![<.\"-])|"
     r"\btt\.(reduce|scan|dot|gather|histogram|atomic|call|func|assert|elementwise_inline_asm)"
 )
 _COLLECTIVE = ("tt.reduce", "tt.scan")

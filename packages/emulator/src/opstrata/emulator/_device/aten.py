@@ -87,7 +87,7 @@ def in_function(is_inside: bool) -> Iterator[None]:
 class Backward(DispatchMode):
     """Around a backward pass: places what autograd computes in C++ where its inputs are.
 
-    A tensor that it makes from nothing goes on `device`, which is that of the pass's root.
+    A tensor that it makes from nothing goes where the latest op ran, or at first on `device`.
     """
 
     passes_running = 0
@@ -107,11 +107,12 @@ class Backward(DispatchMode):
         with torch_private.without_function_modes():
             inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             devices = [each for each in map(storages.device_of, inputs) if each is not None]
-            device = next(iter(devices), None) if inputs else self._device
-            if device is None:
+            if inputs:
+                self._device = next(iter(devices), None)
+            if self._device is None:
                 return func(*args, **kwargs)
-            results = _run_on(device, func, args, kwargs)
-            place_results(results, device, inputs)
+            results = _run_on(self._device, func, args, kwargs)
+            place_results(results, self._device, inputs)
             return results
 
 

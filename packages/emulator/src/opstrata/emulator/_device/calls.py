@@ -43,7 +43,7 @@ class GpuMode(TorchFunctionMode):
         if any(torch_private.overrides_functions(type_) for type_ in types if type_ is not Tensor):
             return NotImplemented  # So that the subclass's code runs with this mode still on.
         if aten.is_custom(func):
-            return _call_custom(func, args, kwargs)
+            return call_custom(func, args, kwargs)
         return call(state, func, args, kwargs)
 
 
@@ -80,13 +80,14 @@ def _call_tracked(func: Any, args: Any, kwargs: Any) -> Any:
 
     if device is None:
         return _call_on_host(func, args, kwargs, inputs)
-    if name in ("tensor", "new_tensor") and not on_gpus[name == "new_tensor" :]:
+    if _takes_host_values(name, args):
         note_host_copy(device, non_blocking=False, is_pinned=False)
     return run_on_gpu(device, name, func, args, kwargs, inputs)
 
 
 def _call_on_host(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-    generators.check_generator(kwargs.get("generator"), is_on_gpu=_defaults_to_gpu(kwargs, inputs))
+    if inputs or kwargs.get("device") is not None:  # Otherwise the default device has yet to say.
+        generators.check_generator(kwargs.get("generator"), is_on_gpu=False)
     if not kwargs.get("pin_memory"):
         return func(*args, **kwargs)
     pinned = func(*args, **{**kwargs, "pin_memory": False})
@@ -94,10 +95,18 @@ def _call_on_host(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> An
     return pinned
 
 
-def _defaults_to_gpu(kwargs: Any, inputs: list[Tensor]) -> bool:
-    if kwargs.get("generator") is None or inputs or kwargs.get("device") is not None:
+def _takes_host_values(name: str, args: Any) -> bool:
+    """Whether a call on a GPU first copies a list, an array or an index from the host."""
+    if name in ("tensor", "new_tensor"):
+        values = list(args[:1] if name == "tensor" else args[1:2])
+        return any(not isinstance(v, Tensor) or storages.device_of(v) is None for v in values)
+    if name not in ("__getitem__", "__setitem__"):
         return False
-    return torch.get_default_device().type == "cuda"
+    values = [*(args[1] if isinstance(args[1], tuple) else [args[1]]), *args[2:]]
+    return any(
+        isinstance(v, list) or (isinstance(v, Tensor) and v.ndim > 0 and storages.device_of(v) is None)
+        for v in values
+    )
 
 
 def _device_of_mixed_call(name: str, inputs: list[Tensor], devices: list[int | None]) -> int | None:
@@ -111,9 +120,6 @@ def _device_of_mixed_call(name: str, inputs: list[Tensor], devices: list[int | N
         runtime().wait_for(next(device for device in devices if device is not None))
         return None
     first = next(device for device in devices if device is not None)
-    if name in ("__getitem__", "__setitem__"):
-        if any(device is None and each.ndim for each, device in zip(inputs, devices, strict=True)):
-            note_host_copy(first, non_blocking=False, is_pinned=False)
     if name in _MIXING:
         return devices[0]
     for tensor, device in zip(inputs, devices, strict=True):
@@ -142,9 +148,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def _call_custom(op: Any, args: Any, kwargs: Any) -> Any:
+def call_custom(op: Any, args: Any, kwargs: Any) -> Any:
     """An op from torch.library. A body in Python runs with the emulator on, as other code does."""
-    extensions.refuse_stand_in(op)
+    if extensions.is_stand_in(op):
+        return extensions.call_stand_in(op)
     overload = op
     if not isinstance(op, torch_private.OpOverload):
         overload = torch_private.resolve(op, args, kwargs)
@@ -206,29 +213,3 @@ def default_device_handler(real: Callable[..., Any]) -> Callable[..., Any]:
         return call(state, func, args, {**kwargs, "device": context.device})
 
     return handle
-
-
-def backward_runner(real: Callable[..., Any]) -> Callable[..., Any]:
-    """`backward()` is a torch function, so the mode is off by the time that the engine starts."""
-
-    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        state = current_runtime()
-        if state is None:
-            return real(roots, *args, **kwargs)
-        if not state.tracks_devices:
-            with GpuMode():
-                return real(roots, *args, **kwargs)
-        gradients, *rest = args
-        places = [storages.device_of(root) if isinstance(root, Tensor) else None for root in roots]
-        for place, gradient in zip(places, gradients, strict=False):
-            if place is not None and gradient is not None and gradient.numel() == 1:
-                aten.place_results(gradient, place, [])  # The 1 that torch supplies for a loss.
-        device = next((place for place in places if place is not None), None)
-        aten.Backward.passes_running += 1
-        try:
-            with GpuMode(), aten.Backward(device, _call_custom), aten.in_function(False):
-                return real(roots, gradients, *rest, **kwargs)
-        finally:
-            aten.Backward.passes_running -= 1
-
-    return run

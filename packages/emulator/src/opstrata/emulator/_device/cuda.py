@@ -161,7 +161,6 @@ def shared_patches() -> list[Patch]:
     patches += [
         _while_emulating(cuda.memory, "mem_get_info", memory_statistics.free_and_total),
         _while_emulating(cuda.random, "device_count", lambda: runtime().device_count),
-        _while_emulating(torch.backends.cuda, "is_built", lambda: True),
         (cuda, "_initialized", True),
         (cuda, "_is_in_bad_fork", lambda: False),
         (cuda.graphs, "_cuda_isCurrentStreamCapturing", is_capturing),

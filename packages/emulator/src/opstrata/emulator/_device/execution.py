@@ -1,6 +1,7 @@
 """Run a torch function on an emulated GPU, and move tensors to and from one."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,27 @@ from opstrata.emulator._session import unsupported
 _EMPTY = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
 
 
+class _Running(threading.local):
+    """The device and the inputs of the call that is running."""
+
+    call: tuple[int, list[Tensor]] | None = None
+
+
+_running = _Running()
+
+
+def place_early(tensor: Tensor) -> None:
+    """For a callback that is handed one of a call's tensors before the call has returned."""
+    if _running.call is not None:
+        aten.place_results(tensor, *_running.call)
+
+
 def run_on_gpu(
     device: int, name: str, func: Callable[..., Any], args: Any, kwargs: Any, inputs: list[Tensor]
 ) -> Any:
     """Call `func`, whose arguments name only the CPU, and put what it makes on the device."""
-    state = runtime()
+    state, outer = runtime(), _running.call
+    _running.call = device, inputs
     try:
         if state.captures or state.sync_debug_mode or generators.is_random(name):
             results = _run_with_care(device, name, func, args, kwargs)
@@ -31,6 +48,8 @@ def run_on_gpu(
         if "DefaultCPUAllocator" in str(error):  # torch has no class for this error.
             raise unsupported("the host has too little memory to emulate this") from error
         raise
+    finally:
+        _running.call = outer
     aten.place_results(results, device, inputs)
     if name in _EMPTY and "out" not in kwargs and (storage := storages.storage_of(results)) is not None:
         storages.poison(storage)

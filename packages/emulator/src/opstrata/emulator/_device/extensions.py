@@ -1,5 +1,6 @@
 """Stand-ins for a project's CUDA extensions, which import but cannot be called."""
 
+import ast
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,22 +19,40 @@ from opstrata.emulator._session import unsupported
 _OPS = "torch.ops."
 # The ops that have been defined as stand-ins, as "namespace::name".
 _stand_in_ops: set[str] = set()
+# What the user has said that some functions return, by their full names.
+_answers: dict[str, Any] = {}
 
 
-def refuse_stand_in(op: Any) -> None:
-    if (name := torch_private.name_of(op)) in _stand_in_ops:
-        raise unsupported(f"{_OPS}{name.replace('::', '.')} is in a CUDA extension")
+def is_stand_in(op: Any) -> bool:
+    return torch_private.name_of(op) in _stand_in_ops
+
+
+def call_stand_in(op: Any) -> Any:
+    return _answer(_OPS + torch_private.name_of(op).replace("::", "."))
+
+
+def _answer(function: str) -> Any:
+    if function not in _answers:
+        raise unsupported(f"{function} is in a CUDA extension")
+    return _answers[function]
 
 
 @contextmanager
-def standing_in(names: Iterable[str]) -> Iterator[None]:
-    """Each name is a module, or "torch.ops.NAMESPACE" for the ops that a module would register.
+def standing_in(entries: Iterable[str]) -> Iterator[None]:
+    """Each entry is a module, or "torch.ops.NAMESPACE" for the ops that a module would register.
 
-    A module `package._C` also stands for the namespace `_C`.
+    A module `package._C` also stands for the namespace `_C`. An entry "OWNER.FUNCTION=LITERAL"
+    stands in for the owner, and has that one function return the value.
     """
-    names = list(names)
+    names, answers = [], {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        names.append(name.rpartition(".")[0] if value else name)
+        if value:
+            answers[name] = ast.literal_eval(value)
     modules = [name for name in names if not name.startswith(_OPS)]
     with ExitStack() as stack:
+        stack.enter_context(patched([(sys.modules[__name__], "_answers", _answers | answers)]))
         if modules:
             stack.enter_context(finding(_Finder(modules)))
             stack.callback(_unload, modules)
@@ -48,7 +67,7 @@ class _Module(ModuleType):
             raise AttributeError(name)
 
         def function(*args: Any, **kwargs: Any) -> Any:
-            raise unsupported(f"{self.__name__}.{name} is in a CUDA extension")
+            return _answer(f"{self.__name__}.{name}")
 
         return function
 

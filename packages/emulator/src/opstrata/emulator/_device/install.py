@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opstrata.emulator._device import calls, cuda, torch_private
+from opstrata.emulator._device.autograd import autograd_patches
 from opstrata.emulator._device.nvml import nvml_patches
 from opstrata.emulator._device.runtime import Runtime, runtime
 from opstrata.emulator._device.serialization import serialization_patch
@@ -24,11 +25,11 @@ _applied: list[Patches] = []
 @contextmanager
 def emulated_torch() -> Iterator[None]:
     """What nested blocks share. Each stand-in answers for whichever runtime is current."""
-    autograd, context = torch.autograd, torch_private.DeviceContext
+    context = torch_private.DeviceContext
     patches = [
         *cuda.shared_patches(),
         serialization_patch(),
-        (autograd, "_engine_run_backward", calls.backward_runner(autograd._engine_run_backward)),
+        *autograd_patches(),
         (context, "__torch_function__", calls.default_device_handler(context.__torch_function__)),
         (threading.Thread, "_bootstrap_inner", _with_mode(threading.Thread._bootstrap_inner)),  # type: ignore[attr-defined]
         (_detect, "_started_gpus", lambda: [runtime().platform] * runtime().device_count),

@@ -153,7 +153,10 @@ def run_statement(registers: Registers, text: str) -> bool:
         return False
     operands = [operand.strip() for operand in _OPERAND.findall(rest)]
     statement = Statement(registers, name, modifiers, types, operands)
-    result = _MEANINGS[name][0](registers.to, statement)
+    try:
+        result = _MEANINGS[name][0](registers.to, statement)
+    except (LookupError, ValueError):  # It has other types or operands than its meaning expects.
+        return False
     if result is not None:
         registers.write_typed(operands[0], statement.flushed(result))
     return True

@@ -5,10 +5,10 @@ among them. For the length of a block each of those is turned into the function 
 otherwise have been.
 """
 
+import functools
 import gc
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,8 +16,8 @@ from typing import Any
 from opstrata.emulator._patching import patched
 from opstrata.emulator._triton.package import Triton
 
-# Each interpreted function that has been found, and its attributes as a JITFunction.
-_twins: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+# Each interpreted function that has been found, by its id, and its attributes as a JITFunction.
+_twins: dict[int, tuple[Any, dict[str, Any]]] = {}
 _VARIABLE = "TRITON_INTERPRET"
 
 
@@ -30,14 +30,14 @@ def without_interpreter(triton: Triton) -> Iterator[None]:
     with ExitStack() as stack:
 
         def convert_all() -> None:
-            for function in [each for each in _twins if type(each) is interpreted]:
+            for function in [each for each, _ in _twins.values() if type(each) is interpreted]:
                 stack.enter_context(_converted(triton, function))
 
         def find_and_run(function: Any, *args: Any, **kwargs: Any) -> Any:
             """A search of the heap is slow, so it waits for a function that is not yet known."""
             for each in gc.get_objects():
                 if type(each) is interpreted:
-                    _twins.setdefault(each, {})
+                    _twins.setdefault(id(each), (each, {}))
             convert_all()
             return function.run(*args, **kwargs)
 
@@ -51,11 +51,22 @@ def without_interpreter(triton: Triton) -> Iterator[None]:
         yield
 
 
+@functools.cache
+def _jit_class(interpreted: type, jit: type) -> type:
+    """A JITFunction in all but its instances' layout in memory, which `__class__` cannot change."""
+
+    class AsJitFunction(type):
+        def mro(cls) -> list[type]:
+            return [cls, *jit.__mro__]
+
+    return AsJitFunction(jit.__name__, (interpreted,), {})
+
+
 @contextmanager
 def _converted(triton: Triton, function: Any) -> Iterator[None]:
-    own_class, own_attributes, attributes = type(function), vars(function), _twins[function]
+    own_class, own_attributes, attributes = type(function), vars(function), _twins[id(function)][1]
     is_new = not attributes
-    function.__class__, function.__dict__ = triton.jit.JITFunction, attributes
+    function.__class__, function.__dict__ = _jit_class(own_class, triton.jit.JITFunction), attributes
     # A method of tensors, such as `x.sum()`, is a JITFunction itself, and not a wrapper of it.
     core = sys.modules[f"{triton.name}.language.core"]
     source = own_attributes["fn"]
