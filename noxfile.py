@@ -27,6 +27,7 @@ MODULES = {
     "platforms": "platforms",
     "kernel-signatures": "signatures",
     "core-ops": "core",
+    "emulator": "emulator",
     "kernels": "kernels",
     "bench": "bench",
 }
@@ -34,12 +35,14 @@ BENEATH = {
     "platforms": [],
     "kernel-signatures": [],
     "core-ops": ["platforms"],
+    "emulator": ["platforms"],
     "kernels": ["platforms", "kernel-signatures", "core-ops"],
-    "bench": ["platforms", "kernel-signatures", "core-ops", "kernels"],
+    "bench": ["platforms", "kernel-signatures", "core-ops", "emulator", "kernels"],
 }
 EXTRAS = {"platforms": "[nvml]", "kernels": "[transformers]", "bench": "[plots]"}
-TEST_TOOLS = ("pytest>=8", "pytest-xdist", "hypothesis", "hatchling>=1.27")
+TEST_TOOLS = ("pytest>=8", "pytest-xdist", "hypothesis", "hatchling>=1.27", "nvidia-ml-py")
 QUICK = "not network and not exhaustive"
+EMULATED = ("--emulate-gpu=h100", "--emulate-devices=2")
 
 
 def scheme(environment: Path, part: str) -> Path:
@@ -87,11 +90,11 @@ def install(
     session.install(*(path + EXTRAS.get(p, "") * (p in chosen) for p, path in wheels.items()))
 
 
-def pytest(session: nox.Session, marks: str, *paths: str, workers: int = 2) -> None:
+def pytest(session: nox.Session, marks: str, *arguments: str, workers: int = 2) -> None:
     # Two workers that spin while they wait for each other's threads are slower than one.
     env = {"OMP_WAIT_POLICY": "passive"} if workers else {}
     options = ["-q", "-m", marks, f"-n{workers}", "--dist=worksteal" if workers else "--dist=no"]
-    session.run("pytest", *options, *paths, *session.posargs, env=env)
+    session.run("pytest", *options, *arguments, *session.posargs, env=env)
 
 
 @nox.session
@@ -133,9 +136,23 @@ def package(session: nox.Session, name: str) -> None:
 
 @nox.session
 def stack(session: nox.Session) -> None:
-    """The five packages together, the examples and the docs."""
+    """The packages together, the examples and the docs."""
     install(session, list(MODULES), extras=True)
     pytest(session, QUICK, "tests")
+
+
+@nox.session
+def emulated(session: nox.Session) -> None:
+    """The tests that need a GPU, on two emulated H100s."""
+    install(session, list(MODULES), extras=True)
+    pytest(session, f"gpu and {QUICK}", *EMULATED)
+
+
+@nox.session(default=False)
+def suites(session: nox.Session) -> None:
+    """Triton's, Liger's and vLLM's own tests on the emulator. See `nox -s suites -- --help`."""
+    install(session, ["platforms", "emulator"], extras=False)
+    session.run("python", "scripts/outside_suites.py", *session.posargs)
 
 
 @nox.session(default=False)
@@ -143,13 +160,14 @@ def exhaustive(session: nox.Session) -> None:
     """The long forms of the tests that plain `nox` samples."""
     install(session, list(MODULES), extras=True)
     pytest(session, "exhaustive and not network")
+    pytest(session, "gpu and exhaustive and not network", *EMULATED)
 
 
 @nox.session(default=False)
 def network(session: nox.Session) -> None:
-    """Tests that download SmolLM2-135M or need Liger."""
+    """Tests that download SmolLM2-135M or need Liger or TokenSpeed's Triton."""
     install(session, list(MODULES), extras=True)
-    session.install("--no-deps", "liger-kernel")
+    session.install("--no-deps", "liger-kernel", "tokenspeed-triton")
     pytest(session, "network", workers=0)
 
 
@@ -159,6 +177,7 @@ def compat(session: nox.Session, which: str) -> None:
     """The tests on the oldest and the newest supported torch and triton."""
     install(session, list(MODULES), extras=True, versions=COMPAT[which])
     pytest(session, QUICK)
+    pytest(session, f"gpu and {QUICK}", *EMULATED)
 
 
 @nox.session(default=False)
@@ -177,13 +196,16 @@ def build(session: nox.Session) -> None:
         "import importlib.util, sys, opstrata.core;"
         "assert 'triton' not in sys.modules;"
         "assert not any(importlib.util.find_spec('opstrata.' + m)"
-        " for m in ('signatures', 'kernels', 'bench'))"
+        " for m in ('signatures', 'emulator', 'kernels', 'bench'))"
     )
+    emulator = [f"{git}#subdirectory=packages/{package}" for package in ("platforms", "emulator")]
+    example = str(ROOT / "examples" / "emulated_launch.py")
     from_wheels = ["--find-links", str(dist), str(next(dist.glob("opstrata-*.whl")))]
     for requirements, command in (
         (from_wheels, ["opstrata", "bench", "--json", "results.json"]),
         ([git], ["opstrata", "explain", "rms_norm"]),
         (pinned, ["python", "-c", alone]),
+        (emulator, ["python", "-m", "opstrata.emulator", "--strict", example]),
     ):
         with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
             environment = Path(outside, "env")

@@ -93,7 +93,9 @@ def time_specialisations() -> None:
         for name, make in load_kernels().CASES.items():
             launch, _ = make("cuda")
             added = seconds(launch) - seconds(launch) - front_end[-1]
-            print(f"{name:32}front end {1e3 * front_end[-1]:4.0f} ms, and {1e3 * added:3.0f} ms more")
+            print(
+                f"{name:32}front end {1e3 * front_end[-1]:4.0f} ms, and {1e3 * added:3.0f} ms more"
+            )
         del os.environ["OPSTRATA_CACHE_DIR"]
 
 

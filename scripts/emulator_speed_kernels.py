@@ -128,7 +128,10 @@ def increment(x, program_stride, lane_stride, BLOCK: tl.constexpr):
 
 
 def in_place(size: int, dtype: torch.dtype, *, interleaved: bool) -> Case:
-    x, programs = torch.ones(size // dtype.itemsize, dtype=dtype, device="cuda"), size // dtype.itemsize // 256
+    x, programs = (
+        torch.ones(size // dtype.itemsize, dtype=dtype, device="cuda"),
+        size // dtype.itemsize // 256,
+    )
     strides = (1, programs) if interleaved else (256, 1)
     return lambda: increment[(programs,)](x, *strides, 256), x
 

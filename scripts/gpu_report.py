@@ -50,7 +50,9 @@ def with_pytest(seconds: float) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-q", "-m", "gpu and not exhaustive and not network", f"--junitxml={report}"]
-        if is_emulated():  # It may not be installed, and it is what skips a test that it cannot run.
+        if (
+            is_emulated()
+        ):  # It may not be installed, and it is what skips a test that it cannot run.
             options += ["-p", "opstrata.emulator.pytest_plugin"]
         command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", *options]
         with subprocess.Popen([*command, *marked], cwd=ROOT) as process:
@@ -108,6 +110,7 @@ def main() -> int:
     parser.add_argument("output", type=Path)
     parser.add_argument("ops", nargs="*", help="default: the whole catalogue")
     parser.add_argument("--seconds", type=float, default=540, help="start no case after this")
+    parser.add_argument("--cases", type=int, help="measure at most this many")
     parser.add_argument("--device", default="cuda")
     given = parser.parse_args()
     try:
@@ -133,7 +136,7 @@ def main() -> int:
         return results
 
     results = save()
-    for case in cases:
+    for case in cases[: given.cases]:
         if time.monotonic() - STARTED > given.seconds:
             break
         print(case, flush=True)

@@ -1,4 +1,4 @@
-"""What needs a GPU, real or emulated: real sizes, CUDA graphs, offsets past 2^31 and a second device."""
+"""What needs a GPU, real or emulated: large sizes, CUDA graphs, far offsets and two devices."""
 
 import pytest
 import torch

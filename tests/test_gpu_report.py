@@ -1,6 +1,7 @@
-"""The script for a GPU host, run on the CPU with nothing but the checkout and torch."""
+"""The script for a GPU host, run on the CPU with nothing but the checkout, and on the emulator."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,23 @@ def test_it_needs_no_other_package_and_lists_what_the_time_did_not_reach(tmp_pat
     assert report["tests"] == {"verify opstrata::write_kv_cache": "passed"}
     assert "tokens=4096" in report["not_reached"][0]
     assert Results.load(tmp_path / "out.json").cases == ()
+
+
+def test_on_an_emulated_gpu_it_starts_with_the_catalogue_and_records_no_time(tmp_path):
+    options = "write_kv_cache", "--seconds=1000", "--cases=1"
+    command = [sys.executable, "-m", "opstrata.emulator", SCRIPT, "out.json", *options]
+    chosen = "-k 'captured_graph and write_kv_cache or fails_in_a_cuda_graph'"
+    subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTEST_ADDOPTS": chosen}, check=True)
+    tests = json.loads((tmp_path / "out.json").read_text())["tests"]
+    assert list(tests.items()) == [
+        ("test_a_captured_graph_follows_new_inputs[write_kv_cache-triton]", "passed"),
+        ("test_a_kernel_that_reads_a_value_on_the_host_fails_in_a_cuda_graph", "passed"),
+    ]
+    results = Results.load(tmp_path / "out.json")
+    (case,) = results.cases
+    assert results.hardware["name"] == "emulated NVIDIA H100"
+    assert "emulated GPU" in case.row("triton").note
+    assert not any(row.timing for row in case.rows)
 
 
 @pytest.mark.exhaustive

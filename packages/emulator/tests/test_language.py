@@ -82,7 +82,10 @@ def test_gather_histogram_join_and_split():
         evens, odds = tl.split(v.reshape(4, 2))
         tl.store(out + 16 + at, tl.join(odds, evens).reshape(8))
 
-    x, out = torch.tensor([3, 3, 0, 7, 1, 3, 2, 2], dtype=torch.int32, device="cuda"), integers(3, 8)
+    x, out = (
+        torch.tensor([3, 3, 0, 7, 1, 3, 2, 2], dtype=torch.int32, device="cuda"),
+        integers(3, 8),
+    )
     kernel[(1,)](x, out)
     assert out.tolist() == [
         [70, 70, 30, 20, 30, 70, 0, 0],
@@ -172,7 +175,10 @@ def test_block_pointers_pad_at_the_edge():
     @triton.jit
     def kernel(x, out):
         source = tl.make_block_ptr(x, (6,), (1,), (0,), (4,), (0,))
-        tl.store(out + tl.arange(0, 4), tl.load(source.advance((4,)), boundary_check=(0,), padding_option="zero"))
+        tl.store(
+            out + tl.arange(0, 4),
+            tl.load(source.advance((4,)), boundary_check=(0,), padding_option="zero"),
+        )
 
     out = torch.empty(4, device="cuda")
     kernel[(1,)](torch.arange(6.0, device="cuda"), out)

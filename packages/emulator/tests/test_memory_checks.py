@@ -48,7 +48,9 @@ def read_at(x, offsets, out, N: tl.constexpr):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     order=st.permutations(range(3)),
-    cuts=st.tuples(*[st.builds(slice, st.integers(0, 2), st.integers(3, 5), st.integers(1, 2))] * 3),
+    cuts=st.tuples(
+        *[st.builds(slice, st.integers(0, 2), st.integers(3, 5), st.integers(1, 2))] * 3
+    ),
     first=st.integers(-3, 130),
     step=st.sampled_from([0, 1]),
 )
@@ -80,7 +82,9 @@ def test_no_offset_however_wild_reaches_the_hosts_memory(fault_of, offset):
 def test_a_tensor_whose_storage_has_shrunk_has_nothing_to_read(fault_of):
     x = torch.ones(8, device="cuda")
     x.untyped_storage().resize_(16)
-    assert "offset 4 " in fault_of(copy_rows[(1,)], x, torch.empty(8, device="cuda"), 8, 8, 8).message
+    assert (
+        "offset 4 " in fault_of(copy_rows[(1,)], x, torch.empty(8, device="cuda"), 8, 8, 8).message
+    )
 
 
 def test_a_wide_load_at_an_odd_address_is_misaligned(fault_of):
@@ -127,7 +131,7 @@ def test_an_overflow_is_not_blamed_where_wider_arithmetic_would_stray_too(fault_
 @triton.jit
 def row_sum(x, out, n, HOW: tl.constexpr):
     at = tl.arange(0, 16)
-    if HOW == "other":
+    if HOW == "other":  # noqa: SIM108
         values = tl.load(x + at, at < n, other=0)
     else:
         values = tl.load(x + at, at < n)
@@ -158,9 +162,14 @@ def test_strict_makes_a_hazard_a_fault():
     assert caught.value.kind == Kind.UNDEFINED
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8], ids=str
+)
 def test_what_nothing_wrote_is_a_hazard_once_it_reaches_a_result(gpu, dtype):
-    x, out = torch.empty(16, dtype=dtype, device="cuda"), torch.empty(16, dtype=dtype, device="cuda")
+    x, out = (
+        torch.empty(16, dtype=dtype, device="cuda"),
+        torch.empty(16, dtype=dtype, device="cuda"),
+    )
     x[:4] = 245 if dtype == torch.uint8 else 1  # Equal to a byte of the poison.
     copy_rows[(1,)](x, x[4:], 0, 0, 4)
     copy_rows[(1,)](x, out, 0, 0, 8)

@@ -167,7 +167,9 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_libdevice_is_right_to_the_last_bit_or_so(name):
-    specials = torch.tensor([0, -0.0, 1, -1, 1e-40, 1e-5, math.inf, -math.inf, 0.054, 0.055, 2.5, 30])
+    specials = torch.tensor(
+        [0, -0.0, 1, -1, 1e-40, 1e-5, math.inf, -math.inf, 0.054, 0.055, 2.5, 30]
+    )
     x = torch.cat([specials, torch.rand(500) * 2 - 1, torch.randn(512) * 20])
     x = x.nan_to_num(posinf=9, neginf=-9) if name == "cyl_bessel_i0" else x
     out = torch.empty_like(x, device="cuda")
@@ -236,11 +238,15 @@ def test_dot_scaled_unpacks_fp4_and_applies_each_groups_scale():
         packed = tl.load(a + i[:, None] * 32 + i)
         scale = tl.load(scales + i[:, None] * 2 + tl.arange(0, 2))
         right = tl.load(b + k[:, None] * 32 + i)
-        tl.store(out + i[:, None] * 32 + i, tl.dot_scaled(packed, scale, "e2m1", right, None, "bf16"))
+        tl.store(
+            out + i[:, None] * 32 + i, tl.dot_scaled(packed, scale, "e2m1", right, None, "bf16")
+        )
 
     codes, exponents = torch.randint(16, (32, 64)), torch.randint(125, 130, (32, 2))
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    left = torch.cat([magnitudes, -magnitudes])[codes] * 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+    left = torch.cat([magnitudes, -magnitudes])[codes] * 2.0 ** (exponents - 127).repeat_interleave(
+        32, 1
+    )
     b, out = torch.randn(64, 32).bfloat16(), torch.empty(32, 32, device="cuda")
     packed = codes[:, ::2] | codes[:, 1::2] << 4
     kernel[(1,)](packed.byte().cuda(), exponents.byte().cuda(), b.cuda(), out)

@@ -117,7 +117,8 @@ def test_importing_changes_nothing_and_leaving_leaves_no_trace(tmp_path, write):
             x = torch.ones(2)
         for old, new in zip(before[0], state()[0]):
             changed = [k for k in old if old[k] is not new[k] and k != "manual_seed"]
-            assert not changed and not any("opstrata" in repr(new[k]) for k in new.keys() - old.keys())
+            added = [k for k in new.keys() - old.keys() if "opstrata" in repr(new[k])]
+            assert not changed and not added, (changed, added)
         assert before[1:] == state()[1:]
         assert not x.is_cuda and not torch.cuda.is_available() and not kernels.total.device_caches
         assert not os.path.exists("user-cache")
@@ -126,7 +127,9 @@ def test_importing_changes_nothing_and_leaving_leaves_no_trace(tmp_path, write):
         assert graphs
         """,
     )
-    status, output = python(tmp_path, "script.py", TRITON_CACHE_DIR="user-cache", CUDA_VISIBLE_DEVICES="")
+    status, output = python(
+        tmp_path, "script.py", TRITON_CACHE_DIR="user-cache", CUDA_VISIBLE_DEVICES=""
+    )
     assert status == 0, output
 
 
@@ -145,8 +148,8 @@ def test_it_works_with_triton_interpret_set_and_gives_that_back(tmp_path, write)
             with emulate() as gpu:
                 peak[(1,)](x := torch.arange(4.0, device="cuda"))
                 assert (kernels.summed(8), x[0], len(gpu.launches)) == (8, 3, 2)
-        assert type(peak).__name__ == "InterpretedFunction" and os.environ["TRITON_INTERPRET"] == "1"
-        assert triton.knobs.runtime.interpret
+        assert type(peak).__name__ == "InterpretedFunction"
+        assert triton.knobs.runtime.interpret and os.environ["TRITON_INTERPRET"] == "1"
         """,
     )
     status, output = python(tmp_path, "script.py", TRITON_INTERPRET="1")
@@ -156,8 +159,14 @@ def test_it_works_with_triton_interpret_set_and_gives_that_back(tmp_path, write)
 @pytest.mark.network
 def test_a_copy_of_triton_under_another_name_is_emulated_too(tmp_path, write):
     pytest.importorskip("tokenspeed_triton")
-    write("other.py", KERNELS.replace("triton, triton.", "tokenspeed_triton as triton, tokenspeed_triton."))
-    write("script.py", "import kernels, other; print(kernels.summed(8), other.summed(8)); other.summed(5)")
+    write(
+        "other.py",
+        KERNELS.replace("triton, triton.", "tokenspeed_triton as triton, tokenspeed_triton."),
+    )
+    write(
+        "script.py",
+        "import kernels, other; print(kernels.summed(8), other.summed(8)); other.summed(5)",
+    )
     status, output = python(tmp_path, "-m", "opstrata.emulator", "--compile", "script.py")
     assert (status, "8.0 8.0" in output, "outside x" in output) == (1, True, True)
 
@@ -165,13 +174,19 @@ def test_a_copy_of_triton_under_another_name_is_emulated_too(tmp_path, write):
 @pytest.mark.parametrize(
     ("code", "status", "words"),
     [
-        ("print(sys.argv[1:], kernels.summed(5, True)); sys.exit(3)", 3, "['--gpu', 'x'] 5.0\nhazard"),
+        (
+            "print(sys.argv[1:], kernels.summed(5, True)); sys.exit(3)",
+            3,
+            "['--gpu', 'x'] 5.0\nhazard",
+        ),
         ("with contextlib.suppress(Exception): kernels.summed(5)", 1, "KernelFault: out of bounds"),
         ("kernels.unsupported()", 77, "Unsupported: thread_id"),
     ],
     ids=["hazard", "swallowed", "unsupported"],
 )
-def test_the_command_runs_a_script_and_its_status_tells_the_news(tmp_path, write, code, status, words):
+def test_the_command_runs_a_script_and_its_status_tells_the_news(
+    tmp_path, write, code, status, words
+):
     write("script.py", f"import contextlib, sys, kernels\n{code}")
     arguments = "-m", "opstrata.emulator", "--gpu", "a100", "script.py", "--gpu", "x"
     found, output = python(tmp_path, *arguments)
@@ -201,7 +216,8 @@ def test_takes_unsupported_for_its_own_error():
         kernels.unsupported()
 
 def test_starts_a_child():
-    subprocess.run([sys.executable, "-c", "import kernels; assert kernels.summed(8) == 8"], check=True)
+    code = "import kernels; assert kernels.summed(8) == 8"
+    subprocess.run([sys.executable, "-c", code], check=True)
 """
 
 
@@ -244,7 +260,9 @@ def test_a_signal_stops_a_kernel_that_would_run_for_hours(tmp_path, write):
         """,
     )
     command = [sys.executable, "-m", "opstrata.emulator", "script.py"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
         try:
             assert child.stdout.readline() == b"started\n"
             time.sleep(0.5)

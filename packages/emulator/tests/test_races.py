@@ -1,5 +1,7 @@
 """Races between programs and within one, and programs that wait."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
@@ -48,14 +50,14 @@ def test_a_race_is_reported_exactly_when_two_programs_clash(programs):
         for element in range(start, start + count)
     ]
     clashes = any(
-        a[0] != b[0] and a[2] == b[2] and (a[1] != b[1] or a[1] == 1) for a in touches for b in touches
+        a[0] != b[0] and a[2] == b[2] and (a[1] != b[1] or a[1] == 1)
+        for a in touches
+        for b in touches
     )
     with emulate() as gpu:
         script = torch.tensor(programs, device="cuda")
-        try:
+        with contextlib.suppress(KernelFault):
             scripted[(len(programs),)](integers(128), script, integers(3))
-        except KernelFault:
-            pass
         found = [fault.kind for fault in gpu.faults]
         gpu.faults.clear()
     assert found == ([Kind.RACE] if clashes else [])
@@ -148,7 +150,10 @@ def chain_from_the_end(flags, values):
         while tl.atomic_add(flags + program + 1, 0) == 0:
             pass
         # The last program's value is known only by way of all those in between.
-        tl.store(values + program, tl.load(values + program + 1) + tl.load(values + tl.num_programs(0) - 1))
+        tl.store(
+            values + program,
+            tl.load(values + program + 1) + tl.load(values + tl.num_programs(0) - 1),
+        )
     else:
         tl.store(values + program, 1)
     tl.debug_barrier()

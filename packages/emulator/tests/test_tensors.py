@@ -126,7 +126,9 @@ def test_a_launch_on_another_gpu_than_its_tensors_is_a_hazard(gpu):
 
 @pytest.mark.parametrize("start", [HOST, GPU], ids=str)
 @pytest.mark.parametrize("recomputes", [False, True])
-def test_a_backward_pass_launches_kernels_and_leaves_gradients_beside_their_tensors(start, recomputes):
+def test_a_backward_pass_launches_kernels_and_leaves_gradients_beside_their_tensors(
+    start, recomputes
+):
     def function(x):
         first, _ = Scale.apply(x.cuda())  # The unused one gets zeros, which torch makes in C++.
         return first[1:].square()
@@ -139,7 +141,10 @@ def test_a_backward_pass_launches_kernels_and_leaves_gradients_beside_their_tens
 
 def test_a_model_trains():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
-    optimizer, x = torch.optim.AdamW(model.cuda().parameters(), 0.05), torch.randn(16, 4, device="cuda")
+    optimizer, x = (
+        torch.optim.AdamW(model.cuda().parameters(), 0.05),
+        torch.randn(16, 4, device="cuda"),
+    )
     losses = []
     for _ in range(30):
         losses.append((model(x) - x[:, :1]).square().mean())
@@ -255,7 +260,10 @@ def test_libraries_learn_of_the_gpu_in_each_of_the_usual_ways():
     assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 2)
     assert torch.cuda.get_device_capability() == (9, 0)
     assert torch.cuda.get_device_properties(1).multi_processor_count == 132
-    assert (torch.accelerator.current_accelerator().type, torch.accelerator.device_count()) == ("cuda", 2)
+    assert (torch.accelerator.current_accelerator().type, torch.accelerator.device_count()) == (
+        "cuda",
+        2,
+    )
     assert torch.get_device_module() is torch.cuda
     assert (get_platform().name, get_platform("cpu").kind) == ("NVIDIA H100", "cpu")
     pynvml.nvmlInit()
@@ -275,4 +283,7 @@ def test_memory_is_counted_and_is_released_with_its_tensor():
     x = scale(torch.ones(1024, device="cuda"), 2.0)
     assert torch.cuda.memory_allocated() - before == 4096
     del x
-    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (before, before + 8192)
+    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (
+        before,
+        before + 8192,
+    )

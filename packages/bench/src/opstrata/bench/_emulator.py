@@ -1,4 +1,4 @@
-"""What this package needs of the emulator beyond its public names. The two are released together."""
+"""The emulator's private names that this package uses. The two are released together."""
 
 from importlib.util import find_spec
 

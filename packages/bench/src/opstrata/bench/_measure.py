@@ -70,7 +70,9 @@ def measure(case: Case, device: torch.device, lineup: Lineup) -> CaseResult:
         if kernel is not None and (fault := _fault(op, kernel, arguments)) is not None:
             rows[index] = replace(row, status="wrong", note=f"after it was timed: {fault}")
         elif is_on_emulator:
-            rows[index] = replace(row, status="skipped", note="ran on an emulated GPU, so has no time")
+            rows[index] = replace(
+                row, status="skipped", note="ran on an emulated GPU, so has no time"
+            )
         else:
             remark = times.remarks.get(position, "")
             rows[index] = replace(row, timing=times.timings[position], note=remark)

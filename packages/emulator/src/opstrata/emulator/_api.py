@@ -99,7 +99,9 @@ class Options:
         from opstrata.emulator._installation import running
 
         platform = _find_platform(self.gpu)
-        session = Session(EmulatedGpu(platform), Runtime(platform, self.devices), self.strict, self.compile)
+        session = Session(
+            EmulatedGpu(platform), Runtime(platform, self.devices), self.strict, self.compile
+        )
         with running(session), standing_in(self.extensions):
             yield session
 
@@ -142,5 +144,5 @@ def _find_platform(gpu: "str | Platform") -> "Platform":
 
 
 def is_emulated() -> bool:
-    """Whether the GPU is an emulated one just now, so that no time measured on it means anything."""
+    """Whether the GPU is an emulated one just now, so that a time measured on it means nothing."""
     return current_session() is not None

@@ -53,7 +53,13 @@ def reporting(**probe: Any) -> Iterator[Session | None]:
     if outer is None:
         yield None
         return
-    session = Session(EmulatedGpu(outer.gpu.platform), outer.runtime, outer.is_strict, outer.compiles, Probe(**probe))
+    session = Session(
+        EmulatedGpu(outer.gpu.platform),
+        outer.runtime,
+        outer.is_strict,
+        outer.compiles,
+        Probe(**probe),
+    )
     try:
         with activated(session):
             yield session
@@ -63,8 +69,10 @@ def reporting(**probe: Any) -> Iterator[Session | None]:
         raise session.gpu.faults[0]
 
 
-def _declared(arguments: Mapping[str, Any], writable: Collection[str] | None) -> dict[int, list[View]]:
-    """The arguments' tensors by the address of their storage, with those that are writable first."""
+def _declared(
+    arguments: Mapping[str, Any], writable: Collection[str] | None
+) -> dict[int, list[View]]:
+    """The arguments' tensors by the address of their storage, the writable ones first."""
     declared = defaultdict(list)
     for name, value in arguments.items():
         for tensor in value if isinstance(value, list | tuple) else (value,):

@@ -58,7 +58,9 @@ def _start(config: pytest.Config, given: Any) -> None:
             raise pytest.UsageError("the other --emulate-* options need --emulate-gpu NAME")
         return
     devices = 1 if devices is None else devices
-    options = Options(given.emulate_gpu, devices, given.emulate_strict, given.emulate_compile, extensions)
+    options = Options(
+        given.emulate_gpu, devices, given.emulate_strict, given.emulate_compile, extensions
+    )
     try:
         options.checked()
     except ValueError as error:
@@ -147,7 +149,11 @@ class _Emulation:
         report = yield
         faults, reasons = _take_news(collector.config)
         if faults and not report.failed:
-            report.outcome, report.longrepr, report.result = "failed", f"KernelFault: {faults[0]}", []
+            report.outcome, report.longrepr, report.result = (
+                "failed",
+                f"KernelFault: {faults[0]}",
+                [],
+            )
         elif reasons and report.failed and not faults:
             report.outcome = "skipped"
             report.longrepr = str(collector.path), 1, f"Skipped: not emulated: {reasons[0]}"

@@ -138,7 +138,10 @@ class _Builder:
                 if not launches and not _passed_through_triton(error) and _needs_data(error):
                     return replace(build, reason=f"it needs real tensors: {first_line(error)}")
                 return replace(
-                    build, status="failed", reason=compile_error_text(error), launches=tuple(launches)
+                    build,
+                    status="failed",
+                    reason=compile_error_text(error),
+                    launches=tuple(launches),
                 )
         problems = [
             f"{launch.name} {launch.over_limit}" for launch in launches if launch.over_limit

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from opstrata.bench import _files
+from opstrata.bench._emulator import BuiltLaunch
 from opstrata.bench._lookup import short_name
 from opstrata.bench._render.terminal import aligned
-from opstrata.bench._emulator import BuiltLaunch
 
 _HEADER = ("shape", "function", "registers", "spills", "shared", "loads", "tensor cores", "bytes")
 _LEGEND = (

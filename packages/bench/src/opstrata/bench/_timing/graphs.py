@@ -44,7 +44,9 @@ def time_contenders(
         count = min(-(-4 * cache_bytes // held), effort.most_sets)
         sets = [duplicate(arguments) for _ in range(count)]
         # Reading leaves no dirty lines for the timed kernels to write back.
-        flush = torch.zeros(min(cache_bytes, effort.most_bytes), dtype=torch.float32, device=device).sum
+        flush = torch.zeros(
+            min(cache_bytes, effort.most_bytes), dtype=torch.float32, device=device
+        ).sum
         samplers, hosts, remarks = [], [], {}
         for index, contender in enumerate(contenders):
             calls = [contender.bind(each) for each in sets]

@@ -21,9 +21,14 @@ _MAX_BIAS_ULP = 0.15
 class Output:
     """`widen` takes each noisy replay: one in which each op rounds as in the reference, and one in
     which each rounds to the narrow dtype `everywhere`, whose swing counts only up to a cap.
+
+    `truncates` says that the hardware itself rounds toward zero, so that a bias is no fault.
     """
 
-    def __init__(self, name: str, native: Tensor, exact: Tensor, work: torch.dtype) -> None:
+    def __init__(
+        self, name: str, native: Tensor, exact: Tensor, work: torch.dtype, truncates: bool
+    ) -> None:
+        self._truncates = truncates
         self.name, self.native, self._dtype = name, native, native.dtype
         self._is_float = native.is_floating_point()
         self._exact = self._comparable(exact)
@@ -87,7 +92,8 @@ class Output:
             shown = exact.where(~self._infinite, exact * math.inf)
             return first_wrong(self.name, got, shown, bound, bad, poison)
         if ordinary and self._count and good.sum() >= 64:
-            return self._biased(value, native, good) or self._imprecise(error, own_error, good)
+            bias = None if self._truncates else self._biased(value, native, good)
+            return bias or self._imprecise(error, own_error, good)
         return None
 
     def _comparable(self, values: Tensor) -> Tensor:

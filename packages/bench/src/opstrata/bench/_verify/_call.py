@@ -210,7 +210,9 @@ def compile_error_text(error: BaseException) -> str:
 
 def _is_library(filename: str) -> bool:
     return bool(
-        re.search(r"[/\\](torch|triton|contextlib|opstrata[/\\](bench|core|emulator))\b|^<", filename)
+        re.search(
+            r"[/\\](torch|triton|contextlib|opstrata[/\\](bench|core|emulator))\b|^<", filename
+        )
     )
 
 

@@ -152,7 +152,7 @@ class _Series:
         return hangs >= MAX_HANGS or bool(case.grown and len(failed) >= _ENOUGH_FAILURES)
 
     def _budget(self, case: Case) -> int:
-        """In the emulator's units of work, which are lanes. Only the first format goes all the way up."""
+        """In lanes, the emulator's unit of work. Only the first format goes all the way up."""
         if self._job.case is not None or self._job.calls:
             return 30_000_000_000
         if case.grown is None:

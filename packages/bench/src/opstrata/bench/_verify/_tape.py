@@ -39,7 +39,8 @@ _CHOICES = _names("""
 """)
 _UNORDERED_TIES = ("topk", "sort", "kthvalue", "median")
 _EMPTIES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_DOTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "_scaled_mm")
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_DOTS = (*_MATRIX_PRODUCTS, "mv", "addmv", "dot", "convolution", "_scaled_mm")
 # These are commonly computed from one another, as in tanh(x) = 2 sigmoid(2x) - 1, which errs by a
 # rounding of 1, or of x, however small the result.
 _NEAR_ONE = _names("""
@@ -49,6 +50,8 @@ _NEAR_INPUT = ("gelu", "silu", "mish")
 # These may be computed as exp(x - logsumexp(x)), which errs by a rounding of x even at the maximum.
 _BY_LOG_SUM = ("_softmax", "_safe_softmax", "_log_softmax")
 
+# Four cuts of 2^-14 on average, all one way, before a sum of 128 products is added in float32.
+_HOPPER_FP8_ERROR = 2.0**-12
 _POOL = 2**19
 
 
@@ -58,12 +61,16 @@ def unit(dtype: torch.dtype) -> float:
 
 
 class Noise(NamedTuple):
-    """`work` is the call's narrowest dtype; `everywhere` lets each op round to it."""
+    """`work` is the call's narrowest dtype; `everywhere` lets each op round to it.
+
+    `is_hopper` says that products of fp8 data are summed in that GPU's short accumulator.
+    """
 
     seed: int
     gain: float
     work: torch.dtype
     everywhere: bool
+    is_hopper: bool = False
 
 
 class _Slot(NamedTuple):
@@ -83,6 +90,7 @@ class _Step:
     rounds: bool
     terms: int
     feeds_dot: bool = False
+    multiplies_fp8: bool = False
     final: bool = False  # Its result is only moved into an output, whose rounding is known.
 
 
@@ -101,6 +109,7 @@ class Tape(_torch.DispatchMode):
     def record(self, run: Callable[[], Any]) -> Any:
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), self:
             result = run()
+        self._find_fp8_products()
         feeds_arithmetic: set[int] = set()
         feeds_dot: set[int] = set()
         for step in reversed(self._steps):
@@ -111,6 +120,22 @@ class Tape(_torch.DispatchMode):
             if not step.final or not (step.name in _MOVES or step.func.is_view):
                 feeds_arithmetic.update(slot.storage for slot in step.inputs)
         return result
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        return any(step.multiplies_fp8 for step in self._steps)
+
+    def _find_fp8_products(self) -> None:
+        from_fp8: set[int] = set()
+        for step in self._steps:
+            is_fp8 = [
+                slot.storage in from_fp8
+                or (slot.dtype.is_floating_point and slot.dtype.itemsize == 1)
+                for slot in step.inputs
+            ]
+            step.multiplies_fp8 = step.name in _MATRIX_PRODUCTS and all(is_fp8[-2:])
+            if any(is_fp8) and step.name not in _DOTS:
+                from_fp8.update(slot.storage for slot in step.outputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -159,7 +184,9 @@ class Tape(_torch.DispatchMode):
             values.update(zip((slot.number for slot in step.outputs), results, strict=True))
         # On an emulated GPU a dispatch mode sees the CPU, so that is where the tape was recorded.
         return [
-            values[self._slots[id(t)][0].number].to(t.device) if id(t) in self._slots else _widened(t)
+            values[self._slots[id(t)][0].number].to(t.device)
+            if id(t) in self._slots
+            else _widened(t)
             for t in wanted
         ]
 
@@ -204,6 +231,8 @@ class Tape(_torch.DispatchMode):
                     value.copy_(value.to(slot.dtype))  # Quantising is meant, and is not an error.
                 elif shake is not None:
                     shake.result(step, slot, value, next(_found(Tensor, args), value))
+                    if step.multiplies_fp8:
+                        shake.fp8_sums(value, *list(_found(Tensor, args))[-2:])
         return results
 
 
@@ -243,6 +272,12 @@ class _Shaker:
             scale = _finite(source) * (value if step.name != "_log_softmax" else 1)
             shaken += scale * 4 * unit(torch.float32) * self._noise.gain * self._draw(value)
         value.copy_(shaken)
+
+    def fp8_sums(self, value: Tensor, a: Tensor, b: Tensor) -> None:
+        """Hopper cuts its running sums to 13 fraction bits, however much they cancel in the end."""
+        if self._noise.is_hopper:
+            running = _finite((a.square() @ b.square()).sqrt() + value.abs())
+            value += running * _HOPPER_FP8_ERROR * self._noise.gain * self._draw(value)
 
     def _float_error(self, step: _Step, dtype: torch.dtype) -> float:
         """GPUs divide and take roots to two ulp. A sum errs as the root of its length."""

@@ -17,6 +17,7 @@ from opstrata.bench._verify._tensors import (
     map_tensors,
     tensors_of,
 )
+from opstrata.platforms import get_platform
 
 # A bound only widens with more replays, so a pass is quick and only a failure pays for them all.
 _REPLAYS = (0, 3, 8, 16, 32)
@@ -41,6 +42,8 @@ class Expectation:
         first = [t for t in tensors_of(arguments).values() if is_number_type(t.dtype)][:1]
         dtypes = [t.dtype for t in (*first, *self._tensors.values()) if is_number_type(t.dtype)]
         self._work = max((d for d in dtypes if d.itemsize > 1), key=unit, default=torch.float32)
+        gpus = [get_platform(t.device) for t in self._tensors.values() if t.is_cuda]
+        self._is_hopper = any(gpu.is_cuda() and gpu.arch == (9, 0) for gpu in gpus)
 
     def judge(
         self,
@@ -76,8 +79,9 @@ class Expectation:
                 exact = self._tape.replay(list(self._tensors.values())) * self._tape.can_replay
             except Exception:  # A size that depends on the data came out otherwise.
                 exact = []
+            truncates = self._is_hopper and self._tape.multiplies_fp8
             self._outputs = {
-                name: Output(name, native, value, self._work)
+                name: Output(name, native, value, self._work, truncates)
                 for (name, native), value in zip(self._tensors.items(), exact, strict=False)
                 if value.shape == native.shape and is_plain(native.dtype)
             }
@@ -88,7 +92,7 @@ class Expectation:
         while self._replays < count:
             self._replays += 1
             for everywhere in (False, True)[: 1 + (self._work.itemsize == 2)]:
-                noise = Noise(self._replays, GAIN, self._work, everywhere)
+                noise = Noise(self._replays, GAIN, self._work, everywhere, self._is_hopper)
                 try:
                     values = self._tape.replay([output.native for output in outputs], noise)
                 except Exception:

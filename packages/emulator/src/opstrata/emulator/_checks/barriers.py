@@ -20,7 +20,9 @@ _BLOCKED = re.compile(
     r"warpsPerCTA = \[(.*?)\], order = \[(.*?)\]\}>",
     re.MULTILINE,
 )
-_ACCESS = re.compile(r"\b(?:tt\.|amdg\w*\.buffer_)(?:load|store) (?:.* tensor<([\dx]+)x.*, (#\w+)>|(?!.*tensor<))")
+_ACCESS = re.compile(
+    r"\b(?:tt\.|amdg\w*\.buffer_)(?:load|store) (?:.* tensor<([\dx]+)x.*, (#\w+)>|(?!.*tensor<))"
+)
 # What goes through shared memory, and so may come with a barrier.
 _MAY_SYNCHRONISE = re.compile(
     r"\b(ttg|ttng|amdg|amdgpu|rocdl|nvws|gpu)\.(?!buffer_(load|store)\b)[a-z_]+\b(?![<.\"-])|"
@@ -104,7 +106,10 @@ class BarrierCheck:
 
     def _find(self, text: str, lines: list[str], instruction: int) -> tuple[int, _Layout] | None:
         """The access's line and layout, if it is still one plain access with a blocked layout."""
-        wanted, locations = self._kernel.instructions[instruction].operation.line, Locations(text, "")
+        wanted, locations = (
+            self._kernel.instructions[instruction].operation.line,
+            Locations(text, ""),
+        )
         found = [
             (index, match)
             for index, line in enumerate(lines)

@@ -64,7 +64,9 @@ def _needs_values_on_host(func: Any, args: Any, kwargs: Any) -> bool:
         return kwargs.get("output_size") is None
     if name == "_local_scalar_dense":
         return storages.device_of(args[0]) is not None
-    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+    return (
+        torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+    )
 
 
 class _Depth(threading.local):
@@ -130,7 +132,7 @@ def place_results(results: Any, device: int | None, inputs: list[Tensor]) -> Non
 
 
 class KernelChoice(DispatchMode):
-    """Around one call of a custom op: runs its kernel for `key`, where the dispatcher sees a CPU."""
+    """Around one call of a custom op: runs its kernel for `key`, whatever the tensors' keys."""
 
     def __init__(self, overload: Any, key: str) -> None:
         super().__init__()

@@ -16,7 +16,10 @@ from opstrata.emulator._session import current_runtime
 
 def autograd_patches() -> list[Patch]:
     """The private functions that start the engine, and that install `saved_tensors_hooks`."""
-    run, push = torch.autograd._engine_run_backward, torch._C._autograd._push_saved_tensors_default_hooks
+    run, push = (
+        torch.autograd._engine_run_backward,
+        torch._C._autograd._push_saved_tensors_default_hooks,
+    )
 
     def push_hooks(pack: Callable[[Tensor], Any], *rest: Any, **options: Any) -> None:
         push(_with_mode(pack), *rest, **options)

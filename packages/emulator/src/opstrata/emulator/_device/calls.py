@@ -17,7 +17,14 @@ from opstrata.emulator._session import current_runtime, unsupported
 _ANYWHERE = frozenset(
     [
         *map(getter, ("shape", "dtype", "ndim", "layout", "requires_grad", "grad", "grad_fn")),
-        *(Tensor.size, Tensor.stride, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.__len__),
+        *(
+            Tensor.size,
+            Tensor.stride,
+            Tensor.dim,
+            Tensor.numel,
+            Tensor.element_size,
+            Tensor.__len__,
+        ),
         *(Tensor.data_ptr, Tensor.is_contiguous, Tensor.storage_offset, Tensor.untyped_storage),
         *(Tensor.__hash__, Tensor.is_floating_point, Tensor.register_hook, Tensor.__reduce_ex__),
     ]
@@ -104,7 +111,8 @@ def _takes_host_values(name: str, args: Any) -> bool:
         return False
     values = [*(args[1] if isinstance(args[1], tuple) else [args[1]]), *args[2:]]
     return any(
-        isinstance(v, list) or (isinstance(v, Tensor) and v.ndim > 0 and storages.device_of(v) is None)
+        isinstance(v, list)
+        or (isinstance(v, Tensor) and v.ndim > 0 and storages.device_of(v) is None)
         for v in values
     )
 
@@ -206,7 +214,11 @@ def default_device_handler(real: Callable[..., Any]) -> Callable[..., Any]:
 
     def handle(context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         state, kwargs = current_runtime(), kwargs or {}
-        if state is None or context.device.type != "cuda" or not torch_private.takes_default_device(func):
+        if (
+            state is None
+            or context.device.type != "cuda"
+            or not torch_private.takes_default_device(func)
+        ):
             return real(context, func, types, args, kwargs)
         if kwargs.get("device") is not None:
             return func(*args, **kwargs)

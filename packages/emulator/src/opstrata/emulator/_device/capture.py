@@ -143,7 +143,9 @@ def _unwritten(func: Any, args: Any, kwargs: Any) -> Any:
     def real(result: Tensor) -> Tensor:
         original = originals.get(id(result))
         if original is None:
-            return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu")
+            return torch.empty_strided(
+                result.shape, result.stride(), dtype=result.dtype, device="cpu"
+            )
         return original if original.shape == result.shape else original.resize_(result.shape)
 
     try:

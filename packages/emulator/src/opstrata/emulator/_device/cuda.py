@@ -54,7 +54,9 @@ def properties(platform: Platform, index: int) -> DeviceProperties:
     return DeviceProperties(
         platform.name,
         *_gpu.capability(platform),
-        gcnArchName=f"{_gpu.triton_arch(platform)}:sramecc+:xnack-" if platform.is_hip() else platform.name,
+        gcnArchName=f"{_gpu.triton_arch(platform)}:sramecc+:xnack-"
+        if platform.is_hip()
+        else platform.name,
         total_memory=_gpu.memory_bytes(platform),
         multi_processor_count=_gpu.multiprocessors(platform),
         L2_cache_size=platform.l2_bytes or 40 * 2**20,
@@ -107,7 +109,9 @@ def _bindings() -> dict[str, Callable[..., Any]]:
         "_accelerator_maybeExchangeDevice": _exchange_device,
         "_accelerator_getStream": lambda index: runtime().current_stream(index),
         "_accelerator_setStream": lambda stream: runtime().set_stream(stream),
-        "_accelerator_synchronizeDevice": lambda index: runtime().synchronize(runtime().checked(index)),
+        "_accelerator_synchronizeDevice": lambda index: runtime().synchronize(
+            runtime().checked(index)
+        ),
         "_accelerator_isAllocatorInitialized": lambda: True,
         "_accelerator_getDeviceStats": memory_statistics.statistics,
         "_accelerator_getMemoryInfo": memory_statistics.free_and_total,

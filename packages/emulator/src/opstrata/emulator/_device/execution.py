@@ -12,7 +12,14 @@ from opstrata.emulator._device import aten, generators, numerics, storages
 from opstrata.emulator._device.runtime import runtime
 from opstrata.emulator._session import unsupported
 
-_EMPTY = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+_EMPTY = (
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+)
 
 
 class _Running(threading.local):
@@ -43,7 +50,9 @@ def run_on_gpu(
             results = numerics.call_as_on_gpu(name, func, args, kwargs)
     except NotImplementedError as error:
         reason = str(error).partition(". ")[0].strip()
-        raise unsupported(f"torch cannot run {name} on the CPU that emulates the GPU: {reason}") from error
+        raise unsupported(
+            f"torch cannot run {name} on the CPU that emulates the GPU: {reason}"
+        ) from error
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):  # torch has no class for this error.
             raise unsupported("the host has too little memory to emulate this") from error
@@ -51,7 +60,11 @@ def run_on_gpu(
     finally:
         _running.call = outer
     aten.place_results(results, device, inputs)
-    if name in _EMPTY and "out" not in kwargs and (storage := storages.storage_of(results)) is not None:
+    if (
+        name in _EMPTY
+        and "out" not in kwargs
+        and (storage := storages.storage_of(results)) is not None
+    ):
         storages.poison(storage)
     return results
 
@@ -70,7 +83,9 @@ def _run_with_care(device: int, name: str, func: Callable[..., Any], args: Any, 
         return numerics.call_as_on_gpu(name, func, args, kwargs)
 
 
-def transfer(tensor: Tensor, target: int | None, non_blocking: bool = False, **options: Any) -> Tensor:
+def transfer(
+    tensor: Tensor, target: int | None, non_blocking: bool = False, **options: Any
+) -> Tensor:
     """A copy on that GPU, or with None on the host. `options` are those of `Tensor.to`."""
     source = storages.device_of(tensor)
     options = {**options, "copy": True}

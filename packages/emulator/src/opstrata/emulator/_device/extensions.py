@@ -77,7 +77,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._names = names
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self, is_package=True) if _is_in(fullname, self._names) else None
+        return (
+            ModuleSpec(fullname, self, is_package=True) if _is_in(fullname, self._names) else None
+        )
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _Module(spec.name)
@@ -112,7 +114,9 @@ def _defining_on_demand(namespaces: set[str]) -> Iterator[None]:
             is_being_defined = sys._getframe(1).f_globals.get("__name__") == "torch.library"
             if namespace.name not in namespaces or name.startswith("__") or is_being_defined:
                 raise
-        library = libraries[f"{namespace.name}::{name}"] = torch.library.Library(namespace.name, "FRAGMENT")
+        library = libraries[f"{namespace.name}::{name}"] = torch.library.Library(
+            namespace.name, "FRAGMENT"
+        )
         library.define(f"{name}() -> ()")
         _stand_in_ops.add(f"{namespace.name}::{name}")
         return look_up(namespace, name)

@@ -81,7 +81,9 @@ def _move(tensor: Tensor, device: Any = None, non_blocking: bool = False, **opti
     wanted = device_of(tensor) if device is None else as_device(device)
     target = runtime().index_of(wanted) if wanted.type == "cuda" else None
     if not tensor.is_cpu or wanted.type not in ("cpu", "cuda") or source is target is None:
-        return tensor.to(_HOST if target is not None else wanted, non_blocking=non_blocking, **options)
+        return tensor.to(
+            _HOST if target is not None else wanted, non_blocking=non_blocking, **options
+        )
     if target is not None and source == target:
         moved: Tensor = run_on_gpu(target, "to", Tensor.to, (tensor,), options, [tensor])
         return moved
@@ -114,7 +116,9 @@ def _type(func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: An
         return _move(tensor, None, *args, dtype=dtype, **kwargs)
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
     device = "cuda" if ".cuda." in name else "cpu"
-    return _move(tensor, device, dtype=func(torch.empty(0, device="cpu"), name.replace("cuda.", "")).dtype)
+    return _move(
+        tensor, device, dtype=func(torch.empty(0, device="cpu"), name.replace("cuda.", "")).dtype
+    )
 
 
 @_handles(torch.as_tensor, torch.asarray)
@@ -149,7 +153,9 @@ def _copy(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
 @_handles(Tensor.pin_memory)
 def _pin_memory(func: Any, tensor: Tensor, device: Any = None) -> Tensor:
     if storages.device_of(tensor) is not None:
-        raise RuntimeError(f"cannot pin '{_type(Tensor.type, tensor)}' only dense CPU tensors can be pinned")
+        raise RuntimeError(
+            f"cannot pin '{_type(Tensor.type, tensor)}' only dense CPU tensors can be pinned"
+        )
     if storages.is_pinned(tensor):
         return tensor
     pinned = tensor.clone()

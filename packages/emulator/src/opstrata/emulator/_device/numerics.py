@@ -1,4 +1,4 @@
-"""Where torch computes in another way on a GPU: autocast, and products of half-precision tensors."""
+"""Where torch computes in another way on a GPU: autocast, and half-precision products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,9 @@ def call_as_on_gpu(name: str, func: Callable[..., Any], args: Any, kwargs: Any) 
             args, kwargs = _cast((args, kwargs), _HALVES, torch.float32)
     # The tensors are really the CPU's, so its autocast does the rest of the GPU's work.
     uses_autocast = is_autocasting and not is_product and dtype in _HALVES
-    with torch.autocast("cpu", dtype if uses_autocast else None, uses_autocast, cache_enabled=False):
+    with torch.autocast(
+        "cpu", dtype if uses_autocast else None, uses_autocast, cache_enabled=False
+    ):
         return _multiply(func, args, kwargs) if is_product else func(*args, **kwargs)
 
 

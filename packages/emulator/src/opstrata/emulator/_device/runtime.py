@@ -34,7 +34,9 @@ class Runtime:
     are really made on that device, "cpu" or "meta".
     """
 
-    def __init__(self, platform: Platform, device_count: int = 1, backing: str | None = None) -> None:
+    def __init__(
+        self, platform: Platform, device_count: int = 1, backing: str | None = None
+    ) -> None:
         self.platform, self.device_count = platform, device_count
         self.tracks_devices = backing is None
         self.backing = torch.device(backing or "cpu")
@@ -110,7 +112,7 @@ class Runtime:
             raise capture.invalidated()
 
     def synchronize(self, device: int) -> None:
-        """Work has always finished, but waiting for a whole device is still refused in a capture."""
+        """Work has always finished, but waiting for a whole device is refused in a capture."""
         for (own_device, _), capture in self.captures.items():
             if own_device == device:
                 raise capture.invalidated()

@@ -122,7 +122,9 @@ class Event:
     def synchronize(self) -> None:
         if self._capture is not None and self._capture in runtime().captures.values():
             self._capture.invalidated()
-            raise cuda_error("operation not permitted on an event last recorded in a capturing stream")
+            raise cuda_error(
+                "operation not permitted on an event last recorded in a capturing stream"
+            )
 
     def elapsed_time(self, end_event: "Event") -> float:
         """In milliseconds of emulation, with a warning that says so."""

@@ -47,7 +47,9 @@ def unobserved() -> Iterator[None]:
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
     """`__exit__` would pop whichever mode is on top, which may be one that outlives this."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    stack = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
     for each in reversed(stack):
         if each is not mode:
             torch._C._push_on_torch_function_stack(each)
@@ -70,7 +72,7 @@ def is_faking() -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """The memory that decides where a tensor is, under any functorch wrappers. None if it has none."""
+    """The memory that decides where a tensor is, under any functorch wrappers, if it has any."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     if tensor.layout == torch.sparse_coo:

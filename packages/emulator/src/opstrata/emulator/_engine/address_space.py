@@ -50,7 +50,14 @@ class Extent:
         if 0 in self.shape or self.address < allocation.address:
             end = self.address
         numbers = [number for step in steps for number in step]
-        return [self.address, end, min(run, end - self.address), self.is_writable, len(steps), *numbers]
+        return [
+            self.address,
+            end,
+            min(run, end - self.address),
+            self.is_writable,
+            len(steps),
+            *numbers,
+        ]
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Outcome:
 
 
 class Kernel:
-    """One specialisation of a Triton function. `library` is the folder of Triton's own functions."""
+    """One specialisation of a Triton function. `library` is the folder of `tl`'s own."""
 
     def __init__(self, name: str, ir: str, target: Target, library: str) -> None:
         self.name, self.target = name, target
@@ -71,7 +71,9 @@ class Kernel:
         """
         machine, progress = binding.machine(), Progress()
         arguments, space = binding.packed(memory.arguments), binding.packed(memory.encode())
-        launch = machine.create_launch(self._handle, settings, arguments, len(memory.arguments), space)
+        launch = machine.create_launch(
+            self._handle, settings, arguments, len(memory.arguments), space
+        )
         try:
             status = Status.PAUSED
             while status in (Status.PAUSED, Status.PRINTING):
@@ -84,7 +86,9 @@ class Kernel:
                 ahead = progress.work * unstarted / max(progress.programs_started, 1)
                 on_work(progress.work - before, ahead if status == Status.PAUSED else None)
             if status == Status.OUT_OF_MEMORY:
-                raise Unsupported(f"the launch of {self.name} is too large for the emulator to check")
+                raise Unsupported(
+                    f"the launch of {self.name} is too large for the emulator to check"
+                )
             return _outcome(launch, progress)
         finally:
             machine.destroy_launch(launch)
@@ -96,7 +100,9 @@ def program_ids(number: int, grid: tuple[int, ...]) -> tuple[int, int, int]:
 
 
 def _outcome(launch: int, progress: Progress) -> Outcome:
-    findings = [RawFinding.from_buffer_copy(progress.findings[i]) for i in range(progress.finding_count)]
+    findings = [
+        RawFinding.from_buffer_copy(progress.findings[i]) for i in range(progress.finding_count)
+    ]
     outcome = Outcome(findings, progress.bytes_requested, progress.bytes_moved)
 
     def add_meeting(*fields: Any) -> None:

@@ -7,7 +7,19 @@ from opstrata.emulator._lowering.program import Rounding, Value
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _MATH = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "copysign", "cos"),
+    *(
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "cbrt",
+        "ceil",
+        "copysign",
+        "cos",
+    ),
     *("cosh", "erf", "erfc", "exp", "exp2", "expm1", "floor", "fma", "log", "log10", "log1p"),
     *("log2", "round", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
 )

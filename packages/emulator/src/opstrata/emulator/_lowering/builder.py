@@ -33,7 +33,7 @@ class Builder(Assembler):
     def apply(
         self, name: str, *operands: Value | float, rounding: Rounding = Rounding.NEAREST_EVEN
     ) -> Value:
-        """The machine's lanewise instruction `name`. Plain numbers take the other operands' type."""
+        """The machine's lanewise instruction `name`. A plain number takes the others' type."""
         type_ = next(operand.type for operand in operands if isinstance(operand, Value))
         values = [v if isinstance(v, Value) else self.constant(type_, v) for v in operands]
         if type_.is_float:
@@ -94,7 +94,9 @@ class Builder(Assembler):
             return self._integer_to_float(value, element, rounding)
         return self._between_integers(value, element)
 
-    def _step(self, value: Value, element: str, rounding: Rounding = Rounding.NEAREST_EVEN) -> Value:
+    def _step(
+        self, value: Value, element: str, rounding: Rounding = Rounding.NEAREST_EVEN
+    ) -> Value:
         opcode = f"convert.{value.element}.{element}"
         return self.compute(opcode, value.type.of(element), value, rounding=rounding)
 

@@ -14,7 +14,14 @@ _PREFIX = re.compile(r"__(nv|ocml|ockl|triton_hip)_(fast_)?")
 _AMD_TYPE = re.compile(r"_[fu](16|32|64)$")
 _ROUNDED = re.compile(r"[fd]?(add|sub|mul|div|rcp|sqrt|rsqrt|ma)f?_(r[nzdu])")
 _CONVERSION = re.compile(r"(\w+)2(\w+)_(r[nzdu])")
-_ELEMENTS = {"float": "f32", "double": "f64", "int": "i32", "uint": "u32", "ll": "i64", "ull": "u64"}
+_ELEMENTS = {
+    "float": "f32",
+    "double": "f64",
+    "int": "i32",
+    "uint": "u32",
+    "ll": "i64",
+    "ull": "u64",
+}
 
 # How each rounding mode makes a whole number.
 TO_WHOLE = {
@@ -28,7 +35,8 @@ TO_WHOLE = {
 _SAME_NAME = """acos acosh asin asinh atan atan2 atanh brev cbrt ceil clz copysign cos cosh cospi
     cyl_bessel_i0 cyl_bessel_i1 erf erfc erfcinv erfcx erfinv exp exp10 exp2 expm1 fdim ffs floor
     fma fmod hypot j0 j1 ldexp lgamma log log10 log1p log2 logb mulhi nextafter normcdf normcdfinv
-    popc pow rcbrt remainder rint round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc umulhi y0 y1"""
+    popc pow rcbrt remainder rint round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc umulhi
+    y0 y1"""
 _INSTRUCTIONS = {
     **{name: name for name in _SAME_NAME.split()},
     "fdivide": "div",

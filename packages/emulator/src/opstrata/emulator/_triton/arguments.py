@@ -27,9 +27,11 @@ class Pointer:
 def flatten(
     session: Session, signature: dict[Any, Any], arguments: Sequence[Any]
 ) -> list[int | Pointer]:
-    """Each parameter's bits, or its tensor. Raises what Triton's launcher does for a host tensor."""
+    """Each parameter's bits, or its tensor. A host tensor raises, as in Triton's launcher."""
     if len(arguments) != len(signature):
-        raise TypeError(f"function takes exactly {len(signature)} arguments ({len(arguments)} given)")
+        raise TypeError(
+            f"function takes exactly {len(signature)} arguments ({len(arguments)} given)"
+        )
     flat: list[int | Pointer] = []
     with torch._C.DisableTorchFunction():
         for (name, type_), argument in zip(signature.items(), arguments, strict=True):
@@ -99,7 +101,9 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
     if declared is not None and allocation.address in declared:
         views = declared[allocation.address]
         return Pointer(
-            View(views[0].name, allocation, views[0].tensor, tuple(v.tensor for v in views), address),
+            View(
+                views[0].name, allocation, views[0].tensor, tuple(v.tensor for v in views), address
+            ),
             storage,
         )
     if declared is not None or isinstance(argument, _Described):
@@ -123,4 +127,6 @@ def _bare_pointer(name: str, argument: Any, position: int) -> Pointer:
 
 
 def _inaccessible(position: int) -> ValueError:
-    return ValueError(f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)")
+    return ValueError(
+        f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)"
+    )

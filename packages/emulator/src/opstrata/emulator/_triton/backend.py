@@ -111,10 +111,14 @@ def _run_pass(triton: Triton, add_pass: Any, module: Any) -> None:
 def _as_binary(triton: Triton, module: Any, metadata: dict[str, Any]) -> bytes:
     """The IR as the emulator reads it. Empty for Gluon and other IR that has layouts already."""
     defaults = {"cluster_dims": (1, 1, 1), "has_descriptors": False, "descriptors_made": 0}
-    metadata.update(defaults | metadata, name=module.get_entry_func_name(), shared=0, is_emulated=True)
+    metadata.update(
+        defaults | metadata, name=module.get_entry_func_name(), shared=0, is_emulated=True
+    )
     if module.get_int_attr("ttg.num-warps") is not None:
         return b""
-    module.set_attr(_INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True))
+    module.set_attr(
+        _INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True)
+    )
     return str(module.str()).encode()
 
 

@@ -29,7 +29,9 @@ def compiled_kernel_patch(triton: Triton) -> Patch:
 
 @functools.cache
 def _emulated_class(triton: Triton) -> type:
-    return type("CompiledKernel", (EmulatedKernel, triton.compiler.CompiledKernel), {"triton": triton})
+    return type(
+        "CompiledKernel", (EmulatedKernel, triton.compiler.CompiledKernel), {"triton": triton}
+    )
 
 
 class EmulatedKernel:
@@ -54,7 +56,9 @@ class EmulatedKernel:
     @property
     def options(self) -> dict[str, Any]:
         """Triton takes its own options from these, and ignores the rest."""
-        return {name: _with_tuples(value) for name, value in self.emulated_metadata._asdict().items()}
+        return {
+            name: _with_tuples(value) for name, value in self.emulated_metadata._asdict().items()
+        }
 
     @functools.cached_property
     def real(self) -> Any:

@@ -33,7 +33,9 @@ class Driver:
 
     def __getattr__(self, name: str) -> Any:
         if name in ("launcher_cls", "load_binary", "launch", "fill_tma_descriptor"):
-            raise unsupported("the emulator cannot launch a binary that Triton did not build for it")
+            raise unsupported(
+                "the emulator cannot launch a binary that Triton did not build for it"
+            )
         raise AttributeError(name)
 
     def is_active(self) -> bool:

@@ -19,7 +19,7 @@ _COMPILER = "compiler.compiler"
 
 @contextlib.contextmanager
 def emulated_triton() -> Iterator[None]:
-    """Within the block, Triton builds for the current session's GPU and launches on the emulator."""
+    """Within the block, Triton builds for the current GPU and launches on the emulator."""
     with contextlib.ExitStack() as stack:
 
         def patch(compiler: ModuleType) -> None:

@@ -34,7 +34,9 @@ class Launcher:
         if not compiled.kernel:
             raise Unsupported("the emulator cannot run Gluon, or other IR that has layouts")
         target = Target(facts.target.arch, facts.num_warps, facts.enable_fp_fusion)
-        return Kernel(compiled.name, compiled.kernel.decode(), target, compiled.triton.language_folder)
+        return Kernel(
+            compiled.name, compiled.kernel.decode(), target, compiled.triton.language_folder
+        )
 
     @functools.cached_property
     def _barriers(self) -> BarrierCheck:
@@ -63,7 +65,9 @@ class Launcher:
     ) -> None:
         session = current_session()
         if session is None:
-            raise RuntimeError(f"{self._compiled.name} was built in an emulate() block that has ended")
+            raise RuntimeError(
+                f"{self._compiled.name} was built in an emulate() block that has ended"
+            )
         if session.compiles:
             self._compiled.require_fit(session.gpu.platform)
         grid = operator.index(x), operator.index(y), operator.index(z)
@@ -115,7 +119,7 @@ def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) ->
         if device not in (None, launch.device) and pointer.view.address:
             name = pointer.view.name
             message = (
-                f"{name} is on cuda:{device} and the launch is on cuda:{launch.device}, which needs "
-                f"peer access; launch under torch.cuda.device({name}.device)"
+                f"{name} is on cuda:{device} and the launch is on cuda:{launch.device}, which "
+                f"needs peer access; launch under torch.cuda.device({name}.device)"
             )
             session.hazard(Hazard(Kind.WRONG_DEVICE, message, launch.kernel, tensor=name))

@@ -27,7 +27,9 @@ class Triton:
 
     def target(self, platform: Platform) -> Any:
         backend = "hip" if platform.is_hip() else "cuda"
-        return self.compiler.GPUTarget(backend, _gpu.triton_arch(platform), _gpu.warp_size(platform))
+        return self.compiler.GPUTarget(
+            backend, _gpu.triton_arch(platform), _gpu.warp_size(platform)
+        )
 
 
 @functools.cache
