@@ -99,10 +99,12 @@ def pytest(session: nox.Session, marks: str, *arguments: str, workers: int = 2) 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff, on the tests too."""
-    session.install("ruff~=0.17.0")
+    """ruff, on the tests too, and clang-format on the emulator's core."""
+    session.install("ruff~=0.17.0", "clang-format~=21.1")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    sources = [*ROOT.glob("packages/**/native/*.cpp"), *ROOT.glob("packages/**/native/*.h")]
+    session.run("clang-format", "--dry-run", "-Werror", *map(str, sources), log=False)
 
 
 @nox.session

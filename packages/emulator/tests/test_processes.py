@@ -79,6 +79,16 @@ def test_a_swallowed_fault_fails_the_block_at_its_end(kernels):
     assert (reached, is_emulated()) == ([True], False)
 
 
+def test_a_thread_inside_a_block_may_start_a_block_of_its_own(kernels):
+    def work():
+        with emulate("a100"):
+            return torch.cuda.get_device_capability(), kernels.summed(8)
+
+    with emulate("h100"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result(60) == ((8, 0), 8)
+        assert torch.cuda.get_device_capability() == (9, 0)
+
+
 def test_an_extension_imports_and_cannot_be_called():
     with emulate(extensions=["acme_cuda", "torch.ops.acme_ops.supports_fp8=False"]):
         from acme_cuda.attention import forward
@@ -194,7 +204,7 @@ def test_the_command_runs_a_script_and_its_status_tells_the_news(
 
 
 SUITE = """
-import contextlib, subprocess, sys
+import contextlib, subprocess, sys, unittest
 import pytest, torch, kernels
 from conftest import SEEN_AT_IMPORT
 
@@ -215,6 +225,10 @@ def test_takes_unsupported_for_its_own_error():
     with pytest.raises(Exception):
         kernels.unsupported()
 
+class Older(unittest.TestCase):
+    def test_is_unsupported(self):
+        kernels.unsupported()
+
 def test_starts_a_child():
     code = "import kernels; assert kernels.summed(8) == 8"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -224,8 +238,8 @@ def test_starts_a_child():
 @pytest.mark.parametrize(
     ("options", "outcome"),
     [
-        (["-n2"], "1 failed, 3 passed, 3 skipped"),
-        (["--emulate-strict", "-k", "not child"], "2 failed, 1 passed, 3 skipped"),
+        (["-n2"], "1 failed, 3 passed, 4 skipped"),
+        (["--emulate-strict", "-k", "not child"], "2 failed, 1 passed, 4 skipped"),
     ],
     ids=["xdist", "strict"],
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from opstrata.emulator._device import storages, torch_private
 from opstrata.emulator._device.runtime import Runtime
 from opstrata.emulator._engine.address_space import Extent, View
-from opstrata.emulator._installation import running
+from opstrata.emulator._installation import running, turn
 from opstrata.emulator._session import EmulatedGpu, Probe, Session, activated, current_session
 from opstrata.platforms import Platform, use_platform
 from opstrata.platforms._gpus import NAMED
@@ -32,7 +32,7 @@ def probing(
     holds the other fields of a `Probe`. A fault that the launcher swallows is raised at the end.
     """
     options = Probe(_declared(arguments or {}, writable), **{"config": 0, **probe})
-    with ExitStack() as stack:
+    with turn, ExitStack() as stack:
         if platform is None:
             session = Session(EmulatedGpu(NAMED["h100"]), None, probe=options)
         else:

@@ -82,41 +82,36 @@ def _build_machine() -> None:
         raise pytest.UsageError(str(error)) from None
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _judged(item.config))
-
-
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _judged(item.config))
-
-
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _judged(item.config))
-
-
-def _judged(config: pytest.Config) -> Generator[None, None, None]:
-    """Around one phase of a test. A fault fails it, and what could not be emulated skips it,
-    whatever the test made of either."""
-    __tracebackhide__ = True
-    raised: BaseException | None = None
-    try:
-        yield
-    except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-        raised = error
-    faults, reasons = _take_news(config)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, Any]:
+    """A fault fails a test, and what could not be emulated skips it, whatever it made of either."""
+    report = yield
+    raised = None if call.excinfo is None else call.excinfo.value
+    faults, reasons = _take_news(item.config)
     if isinstance(raised, KernelFault):
-        raise raised
+        return report
     if faults:
-        raise faults[0] from raised
-    if isinstance(raised, Unsupported):
-        reasons = [raised]
-    if reasons:
-        raise pytest.skip.Exception(f"not emulated: {reasons[0]}", _use_item_location=True)
-    if raised is not None:
-        raise raised
+        _fail(report, faults[0])
+    elif isinstance(raised, Unsupported) or reasons:
+        reason = raised if isinstance(raised, Unsupported) else reasons[0]
+        _skip(report, str(item.path), (item.location[1] or 0) + 1, reason)
+    return report
+
+
+def _fail(report: Any, fault: KernelFault) -> None:
+    afterwards = f"\n\n{report.longreprtext}" if report.failed else ""
+    report.outcome, report.longrepr = (
+        "failed",
+        f"KernelFault, which was caught: {fault}{afterwards}",
+    )
+    vars(report).pop("wasxfail", None)
+
+
+def _skip(report: Any, file: str, line: int, reason: BaseException) -> None:
+    report.outcome, report.longrepr = "skipped", (file, line, f"Skipped: not emulated: {reason}")
+    vars(report).pop("wasxfail", None)
 
 
 def _take_news(config: pytest.Config) -> tuple[list[KernelFault], list[Unsupported]]:
@@ -148,15 +143,10 @@ class _Emulation:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
         faults, reasons = _take_news(collector.config)
-        if faults and not report.failed:
-            report.outcome, report.longrepr, report.result = (
-                "failed",
-                f"KernelFault: {faults[0]}",
-                [],
-            )
-        elif reasons and report.failed and not faults:
-            report.outcome = "skipped"
-            report.longrepr = str(collector.path), 1, f"Skipped: not emulated: {reasons[0]}"
+        if faults:
+            _fail(report, faults[0])
+        elif reasons and report.failed:
+            _skip(report, str(collector.path), 1, reasons[0])
         return report
 
     @pytest.hookimpl(wrapper=True)

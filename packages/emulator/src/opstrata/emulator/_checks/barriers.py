@@ -43,7 +43,7 @@ class _Layout:
 
     def warp_of(self, lane: int) -> int:
         """The first warp that holds the lane. Others hold copies if the tensor is small."""
-        index = []
+        index: list[int] = []
         for size in reversed(self.shape):
             lane, position = divmod(lane, size)
             index.insert(0, position)

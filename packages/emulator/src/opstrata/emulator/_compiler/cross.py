@@ -10,7 +10,7 @@ from opstrata.emulator import _gpu
 from opstrata.emulator._compiler.assembly import usage
 from opstrata.emulator._compiler.limits import exceeded_limit
 from opstrata.emulator._device.runtime import Runtime
-from opstrata.emulator._installation import running
+from opstrata.emulator._installation import running, turn
 from opstrata.emulator._patching import patched
 from opstrata.emulator._session import EmulatedGpu, Session
 from opstrata.emulator._triton.backend import real_compiler
@@ -78,7 +78,7 @@ def cross_compile(target: str) -> Iterator[list[BuiltLaunch]]:
         autotuner.cache.clear()
         return real_tune(autotuner, *args, **kwargs)
 
-    with use_platform(TARGETS[target]) as platform:
+    with turn, use_platform(TARGETS[target]) as platform:
         session = Session(EmulatedGpu(platform), Runtime(platform, backing="meta"))
         with running(session), real_compiler():
             real_run, real_tune = function.run, tuner.run

@@ -16,10 +16,8 @@ from opstrata.emulator._session import current_runtime
 
 def autograd_patches() -> list[Patch]:
     """The private functions that start the engine, and that install `saved_tensors_hooks`."""
-    run, push = (
-        torch.autograd._engine_run_backward,
-        torch._C._autograd._push_saved_tensors_default_hooks,
-    )
+    run = torch.autograd.graph._engine_run_backward
+    push = torch._C._autograd._push_saved_tensors_default_hooks
 
     def push_hooks(pack: Callable[[Tensor], Any], *rest: Any, **options: Any) -> None:
         push(_with_mode(pack), *rest, **options)

@@ -76,6 +76,11 @@ def _exchange_device(index: int) -> int:
     return before
 
 
+def _set_stream(stream: streams.Stream | None) -> None:
+    if stream is not None:
+        runtime().set_stream(stream)
+
+
 def _set_sync_debug_mode(mode: int) -> None:
     runtime().sync_debug_mode = mode
 
@@ -130,7 +135,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "get_arch_list": lambda: [_arch_name(runtime().platform)],
         "current_stream": lambda device=None: runtime().current_stream(device),
         "default_stream": lambda device=None: runtime().default_stream(device),
-        "set_stream": lambda stream: stream and runtime().set_stream(stream),
+        "set_stream": _set_stream,
         "mem_get_info": memory_statistics.free_and_total,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,
@@ -177,7 +182,7 @@ def shared_patches() -> list[Patch]:
         patches += [(module, stand_in.__name__, stand_in) for module in (cuda, cuda.streams)]
     patches += [(module, "CUDAGraph", graphs.CUDAGraph) for module in (cuda, cuda.graphs)]
     for name in ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"):
-        patches.append((cuda.nvtx._nvtx, name, _nothing))
+        patches.append((cuda.nvtx._nvtx, name, _nothing))  # type: ignore[attr-defined]
     return patches
 
 

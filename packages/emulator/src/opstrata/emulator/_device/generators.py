@@ -37,13 +37,14 @@ class GpuGenerator(_CpuGenerator):
     def __reduce__(self) -> tuple[Any, ...]:
         return GpuGenerator, (self._index,), self.get_state()
 
-    def __setstate__(self, state: torch.Tensor) -> None:
+    def __setstate__(self, state: Any) -> None:
         self.set_state(state)
 
     def _lacks_philox(self, *args: Any) -> Any:
         raise unsupported("an emulated GPU's generator has no Philox offset or graph-safe state")
 
-    get_offset = set_offset = graphsafe_get_state = graphsafe_set_state = _lacks_philox
+    get_offset = graphsafe_get_state = _lacks_philox
+    set_offset = graphsafe_set_state = _lacks_philox  # type: ignore[assignment]
 
 
 class _AnyGenerator(type):

@@ -42,8 +42,6 @@ def emulated_torch() -> Iterator[None]:
         stack.enter_context(_suspendable(patches))
         stack.enter_context(on_import("pynvml", patch_library(nvml_patches)))
         stack.enter_context(on_import("torch._dynamo", patch_library(_eager), during=_suspended))
-        mode = calls.GpuMode().__enter__()
-        stack.callback(torch_private.remove_function_mode, mode)
         yield
 
 
@@ -51,13 +49,25 @@ def emulated_torch() -> Iterator[None]:
 def presenting(state: Runtime) -> Iterator[None]:
     """What each block sets for itself."""
     default_device = _default_device_context()
-    with _suspendable(cuda.patches_for(state)):
+    with _suspendable(cuda.patches_for(state)), _mode_in_this_thread():
         try:
             yield
         finally:
             left = _default_device_context()
             if left is not default_device and left is not None and left.device.type == "cuda":
                 torch.set_default_device(default_device and default_device.device)
+
+
+@contextmanager
+def _mode_in_this_thread() -> Iterator[None]:
+    if torch_private.has_function_mode(calls.GpuMode):
+        yield
+        return
+    mode = calls.GpuMode().__enter__()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        torch_private.remove_function_mode(mode)
 
 
 def _default_device_context() -> Any:

@@ -58,7 +58,7 @@ def _is_of_type(func: Any, tensor: Tensor) -> bool:
     return bool(func.__self__.__name__ == "is_cuda")
 
 
-@_handles(Tensor.get_device, torch.get_device)  # type: ignore[attr-defined]
+@_handles(Tensor.get_device, torch.get_device)
 def _get_device(func: Any, tensor: Tensor) -> int:
     index = storages.device_of(tensor)
     return int(func(tensor)) if index is None else index
@@ -138,7 +138,7 @@ def _as_tensor(func: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tens
 
 @_handles(Tensor.copy_)
 def _copy(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-    source = args[0] if args else kwargs.get("src", kwargs.get("other"))
+    source: Any = args[0] if args else kwargs.get("src", kwargs.get("other"))
     into = storages.device_of(target)
     out_of = storages.device_of(source) if isinstance(source, Tensor) else into
     gpu = out_of if into is None else into

@@ -31,7 +31,7 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -43,6 +43,12 @@ def unobserved() -> Iterator[None]:
     """For the emulator's own work on tensors, which is no part of the user's program."""
     with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
+
+
+def has_function_mode(kind: type) -> bool:
+    """Whether this thread has one."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(isinstance(mode, kind) for mode in modes)
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:

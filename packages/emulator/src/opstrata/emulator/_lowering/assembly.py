@@ -38,8 +38,8 @@ def _inline_assembly(to: Translator, operation: Operation, *operands: Value) -> 
 
     results, numbers = [], iter(range(output_count))
     for type_ in operation.result_types:
-        word, count = _word_of(type_, pack)
-        words = [registers.read(f"${next(numbers)}", word) for _ in range(count)]
+        element, count = _word_of(type_, pack)
+        words = [registers.read(f"${next(numbers)}", element) for _ in range(count)]
         padded = to.repack(to.stack(words), type_.shaped((threads * pack,)))
         results.append(to.strided(padded, [lanes], [1]))
     return results

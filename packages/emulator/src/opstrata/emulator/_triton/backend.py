@@ -44,7 +44,8 @@ def compiler_patches(triton: Triton) -> list[Patch]:
 
     def make_emulated_backend(target: Any) -> Any:
         backend = make_backend(target)
-        return _emulated_backend(triton, type(backend))(target) if is_emulating() else backend
+        real_class: Any = type(backend)
+        return _emulated_backend(triton, real_class)(target) if is_emulating() else backend
 
     def get_own_cache_manager(key: str) -> Any:
         return _own_cache_manager(triton)(key) if is_emulating() else get_cache_manager(key)

@@ -64,7 +64,8 @@ def _jit_class(interpreted: type, jit: type) -> type:
 
 @contextmanager
 def _converted(triton: Triton, function: Any) -> Iterator[None]:
-    own_class, own_attributes, attributes = type(function), vars(function), _twins[id(function)][1]
+    own_class: Any = type(function)
+    own_attributes, attributes = vars(function), _twins[id(function)][1]
     is_new = not attributes
     function.__class__, function.__dict__ = (
         _jit_class(own_class, triton.jit.JITFunction),
