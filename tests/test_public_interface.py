@@ -10,12 +10,15 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
 import typer
 
 from opstrata.bench.cli import app
+from opstrata.emulator.__main__ import _parser as emulator_parser
+from opstrata.emulator.pytest_plugin import pytest_addoption
 
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
-MODULES = ["platforms", "signatures", "core", "kernels", "bench", "bench.pytest_plugin"]
+MODULES = ["platforms", "signatures", "core", "kernels", "bench", "bench.pytest_plugin", "emulator"]
 
 
 def parameters(function):
@@ -48,6 +51,11 @@ def interface():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         flags = [flag for p in command.params if not getattr(p, "hidden", False) for flag in p.opts]
         yield from (f"opstrata {name} {flag}" for flag in flags)
+    for action in emulator_parser()._actions:
+        yield from (f"python -m opstrata.emulator {flag}" for flag in action.option_strings)
+    options = pytest.Parser(_ispytest=True)
+    pytest_addoption(options)
+    yield from (f"pytest {option.names()[0]}" for option in options.getgroup("emulator").options)
 
 
 def test_the_public_interface_is_the_snapshot():
