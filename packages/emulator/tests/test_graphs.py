@@ -102,6 +102,13 @@ def test_what_needs_no_value_on_the_host_can_be_captured():
     assert not torch.equal(noise, first)
 
 
+def test_a_first_autotuning_cannot_be_captured():
+    tuned = triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])(add_kernel)
+    x = torch.ones(4, device="cuda")
+    with pytest.raises(RuntimeError, match="captur"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tuned[(1,)](x, x, 1.0)
+
+
 def test_a_swallowed_sync_still_spoils_the_capture():
     graph = torch.cuda.CUDAGraph()
     with pytest.raises(RuntimeError, match="previous error"), torch.cuda.graph(graph):  # noqa: SIM117

@@ -170,6 +170,20 @@ def test_pointers_from_a_table_reach_tensors_that_are_not_arguments(fault_of):
     assert fault_of(kernel[(1,)], table.fill_(host.data_ptr()), 4).kind == Kind.OUT_OF_BOUNDS
 
 
+def test_any_integer_survives_being_a_pointer():
+    @triton.jit
+    def kernel(x, out):
+        at = tl.arange(0, 64)
+        pointers = tl.load(x + at).to(tl.pointer_type(tl.int8))
+        tl.store(out + at, (pointers + 1).to(tl.int64))
+
+    x = torch.randint(-(2**63), 2**63 - 1, (64,), device="cuda")
+    out = torch.empty_like(x)
+    x[0] = out.data_ptr()
+    kernel[(1,)](x, out)
+    assert torch.equal(out, x + 1)
+
+
 @pytest.mark.skipif(triton.__version__ >= "3.9", reason="Triton 3.9 has no block pointers")
 def test_block_pointers_pad_at_the_edge():
     @triton.jit

@@ -234,6 +234,19 @@ def test_a_false_hint_is_a_fault_where_it_can_break_a_vector_access(gpu, fault_o
         assert kinds(gpu) == [Kind.FALSE_HINT]
 
 
+def test_a_false_contiguity_is_only_a_hazard_where_its_lanes_are_masked_in_the_end(gpu):
+    @triton.jit
+    def ragged(x, out, rows):
+        wanted, columns = tl.arange(0, 32), tl.arange(0, 16)
+        row = tl.max_contiguous(tl.multiple_of(tl.where(wanted < rows, wanted, 0), 32), 32)
+        sums = tl.sum(tl.load(x + row[:, None] * 16 + columns), 1)
+        tl.store(out + wanted, sums, wanted < rows)
+
+    out = torch.empty(5, device="cuda")
+    ragged[(1,)](torch.ones(5, 16, device="cuda"), out, 5)
+    assert (out.tolist(), kinds(gpu)) == ([16] * 5, [Kind.FALSE_HINT])
+
+
 def test_the_grids_limits_are_the_vendors(fault_of):
     @triton.jit
     def nothing():

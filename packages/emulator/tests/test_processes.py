@@ -225,6 +225,9 @@ def test_takes_unsupported_for_its_own_error():
     with pytest.raises(Exception):
         kernels.unsupported()
 
+def test_starts_a_child_that_is_unsupported():
+    subprocess.run([sys.executable, "-c", "import kernels; kernels.unsupported()"], check=True)
+
 class Older(unittest.TestCase):
     def test_is_unsupported(self):
         kernels.unsupported()
@@ -238,7 +241,7 @@ def test_starts_a_child():
 @pytest.mark.parametrize(
     ("options", "outcome"),
     [
-        (["-n2"], "1 failed, 3 passed, 4 skipped"),
+        (["-n2"], "1 failed, 3 passed, 5 skipped"),
         (["--emulate-strict", "-k", "not child"], "2 failed, 1 passed, 4 skipped"),
     ],
     ids=["xdist", "strict"],

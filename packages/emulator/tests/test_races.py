@@ -143,6 +143,31 @@ def test_one_lock_orders_its_holders_and_two_locks_do_not(gpu, fault_of):
     assert fault_of(locked_add[(50,)], integers(2), total, 2).kind == Kind.RACE
 
 
+def test_a_lock_whose_test_and_set_are_two_steps_lets_two_programs_in(fault_of):
+    @triton.jit
+    def kernel(lock, total):
+        while tl.atomic_add(lock, 0) == 1:
+            pass
+        tl.atomic_xchg(lock, 1)
+        tl.store(total, tl.load(total) + 1)
+        tl.atomic_xchg(lock, 0)
+
+    assert fault_of(kernel[(8,)], integers(1), integers(1)).kind == Kind.RACE
+
+
+def test_unlocking_with_no_barrier_is_a_hazard_unless_the_compiler_adds_one(gpu):
+    @triton.jit
+    def kernel(lock, total):
+        while tl.atomic_cas(lock, 0, 1) == 1:
+            pass
+        tl.store(total + tl.arange(0, 256), tl.load(total + tl.arange(0, 256)) + 1)
+        tl.atomic_xchg(lock, 0)
+
+    ptx = kernel[(2,)](integers(1), integers(256)).asm["ptx"]
+    before_unlocking = ptx[ptx.rindex("st.global") : ptx.rindex(".exch")]
+    assert kinds(gpu) == ([] if "bar.sync" in before_unlocking else [Kind.MISSING_BARRIER])
+
+
 @triton.jit
 def chain_from_the_end(flags, values):
     program = tl.program_id(0)

@@ -72,6 +72,10 @@ def saved_and_loaded(x, **options):
         (lambda x: torch.zeros_like(x, device="cpu"), HOST),
         (lambda x: torch.zeros(2, 2).copy_(x), HOST),
         (lambda x: torch.tensor([x.sum(), x.sum()]), HOST),
+        (lambda x: torch.arange(x.sum().long()), HOST),
+        (lambda x: torch.ones(4).view(x.sum().long()), HOST),
+        (torch.from_dlpack, SECOND),
+        (lambda x: torch.jit.trace(torch.nn.ReLU(), x.cpu())(x), SECOND),
         (lambda x: x.to("meta"), torch.device("meta")),
     ],
 )
@@ -224,6 +228,29 @@ def test_a_custom_ops_backward_may_be_a_custom_op():
     x = torch.ones(2, device="cuda", requires_grad=True)
     twice(x).sum().backward()
     assert (x.grad.tolist(), x.grad.device) == ([2, 2], GPU)
+
+
+def test_opcheck_and_export_trace_with_fakes_on_the_cpu():
+    @torch.library.custom_op("emulated::checked", mutates_args=(), device_types="cuda")
+    def checked(x: Tensor) -> Tensor:
+        return scale(x, 2.0)
+
+    checked.register_fake(lambda x: torch.empty(x.shape, device=x.device))
+    x = torch.ones(2, device="cuda")
+    checks = ("test_schema", "test_faketensor")
+    assert set(torch.library.opcheck(checked, (x,), test_utils=checks).values()) == {"SUCCESS"}
+    model = torch.nn.Linear(2, 2).cuda()
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda: torch.distributed.init_process_group("nccl"), lambda: torch.cuda.utilization()],
+    ids=["nccl", "nvml"],
+)
+def test_what_needs_a_real_driver_is_unsupported(call):
+    with pytest.raises(Unsupported, match="real GPU"):
+        call()
 
 
 def test_a_subclasss_own_code_sees_the_gpu():

@@ -59,17 +59,18 @@ def main() -> object:
             _run(given.program, given.is_module)
         except SystemExit as exit_:
             status = exit_.code
-        except Unsupported:
-            status = 0
+        except Unsupported as reason:
+            session.unsupported.append(reason)
         except Exception as error:
             traceback.print_exc()
             status, shown = 1, error
+        reasons = session.take_unsupported()
     print_findings(session, shown)
-    for reason in dict.fromkeys(map(str, session.unsupported)):
+    for reason in dict.fromkeys(map(str, reasons)):
         print(f"Unsupported: {reason}", file=sys.stderr)
     if session.gpu.faults:
         return 1
-    return _UNSUPPORTED if session.unsupported else status
+    return _UNSUPPORTED if reasons else status
 
 
 def _run(program: str, is_module: bool) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from opstrata.emulator._api import Options
 from opstrata.emulator._session import Session
 
 _VARIABLE = "OPSTRATA_EMULATOR_OPTIONS"
+_GAP_LOG = "OPSTRATA_EMULATOR_GAP_LOG"
 _CHILDREN = str(Path(__file__).with_name("_children"))
 
 # The emulation that this process took over from its parent, if it did.
@@ -20,16 +22,19 @@ _inherited = ExitStack()
 @contextmanager
 def process_wide(options: Options) -> Iterator[Session]:
     _inherited.close()
-    with options.started() as session, _handed_down(options):
-        yield session
+    with options.started() as session, tempfile.NamedTemporaryFile(prefix="opstrata-gaps-") as log:
+        session.gap_log = Path(log.name)
+        with _handed_down(options, session.gap_log):
+            yield session
 
 
 @contextmanager
-def _handed_down(options: Options) -> Iterator[None]:
+def _handed_down(options: Options, gap_log: Path) -> Iterator[None]:
     """Within the block, a new Python process starts with the same GPU."""
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     variables = {
         _VARIABLE: options.to_json(),
+        _GAP_LOG: str(gap_log),
         "PYTHONPATH": os.pathsep.join(dict.fromkeys([_CHILDREN, *paths])),
     }
     before = {name: os.environ.get(name) for name in variables}
@@ -48,6 +53,7 @@ def inherit() -> None:
     if _VARIABLE not in os.environ:
         return
     session = _inherited.enter_context(Options.from_json(os.environ[_VARIABLE]).started())
+    session.gap_log = Path(os.environ[_GAP_LOG])
     atexit.register(_end_inherited, session)
 
 

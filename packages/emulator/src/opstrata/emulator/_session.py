@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opstrata.emulator._findings import Hazard, KernelFault, Kind, Unsupported
@@ -70,6 +71,7 @@ class Session:
     """One block in which Triton launches are emulated.
 
     `runtime` stands in for torch.cuda, and is None where kernels run on plain CPU tensors.
+    `gap_log` is a file through which child processes tell their parent what was unsupported.
     """
 
     gpu: EmulatedGpu
@@ -78,6 +80,7 @@ class Session:
     compiles: bool = False
     probe: Probe = Probe()
     unsupported: list[Unsupported] = field(default_factory=list)
+    gap_log: Path | None = None
     work: int = 0
     bytes_requested: int = 0
     bytes_moved: int = 0
@@ -87,6 +90,14 @@ class Session:
         # The record is a twin, since what is raised gains a traceback that holds the tensors.
         self.gpu.faults.append(KernelFault(finding))
         return KernelFault(finding)
+
+    def take_unsupported(self) -> list[Unsupported]:
+        """What could not be emulated since the last call, here or in a child process."""
+        found, self.unsupported = self.unsupported, []
+        if self.gap_log is not None and (logged := self.gap_log.read_text(encoding="utf-8")):
+            found += map(Unsupported, logged.splitlines())
+            self.gap_log.write_text("")
+        return found
 
     def hazard(self, finding: Hazard) -> None:
         if self.is_strict:
@@ -126,6 +137,9 @@ def activated(session: Session) -> Iterator[Session]:
 
 def unsupported(reason: str | Unsupported) -> Unsupported:
     """Record that something cannot be emulated, so that swallowing it does not pass a test."""
-    if _sessions:
-        _sessions[-1].unsupported.append(Unsupported(str(reason)))
+    if (session := current_session()) is not None:
+        session.unsupported.append(Unsupported(str(reason)))
+        if session.gap_log is not None:
+            with session.gap_log.open("a", encoding="utf-8") as log:
+                print(" ".join(str(reason).split()), file=log)
     return reason if isinstance(reason, Unsupported) else Unsupported(reason)

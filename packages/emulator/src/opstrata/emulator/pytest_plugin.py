@@ -118,10 +118,8 @@ def _take_news(config: pytest.Config) -> tuple[list[KernelFault], list[Unsupport
     if _EMULATION not in config.stash:
         return [], []
     session = config.stash[_EMULATION].session
-    news = session.gpu.faults[:], session.unsupported[:]
-    session.gpu.faults.clear()
-    session.unsupported.clear()
-    return news
+    faults, session.gpu.faults = session.gpu.faults, []
+    return faults, session.take_unsupported()
 
 
 class _Emulation:

@@ -59,6 +59,11 @@ _MESSAGES = {
         "the {access} at offset {offset} of {tensor} follows another lane's {other}, and only the "
         "compiler's choice of layout orders the two; " + _ADD_BARRIER,
     ),
+    "early_signal": (
+        Kind.MISSING_BARRIER,
+        "one thread signals through {tensor} while others may not have finished the {other}; "
+        + _ADD_BARRIER,
+    ),
     "uninitialised": (
         Kind.UNINITIALISED,
         "the load reads a part of {tensor} that was never written, and that reaches the {other}",

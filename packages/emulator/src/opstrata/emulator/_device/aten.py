@@ -4,8 +4,8 @@ Each is on only while it is needed, since a dispatch mode slows every op and cha
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +25,11 @@ def is_custom(func: Any) -> bool:
     if not isinstance(func, OpOverload | torch_private.OpOverloadPacket):
         return False
     return not torch_private.name_of(func).startswith(("aten::", "prims::", "prim::", "profiler::"))
+
+
+def has_other_modes() -> bool:
+    """Whether a dispatch mode that is not the emulator's is on."""
+    return any(not isinstance(mode, DispatchMode) for mode in torch_private.dispatch_modes())
 
 
 class Watcher(DispatchMode):
@@ -132,16 +137,19 @@ def place_results(results: Any, device: int | None, inputs: list[Tensor]) -> Non
 
 
 class KernelChoice(DispatchMode):
-    """Around one call of a custom op: runs its kernel for `key`, whatever the tensors' keys."""
+    """Around one call of a custom op: runs its kernel for `key`, whatever the tensors' keys.
 
-    def __init__(self, overload: Any, key: str) -> None:
+    The kernel runs inside `context()`.
+    """
+
+    def __init__(self, overload: Any, key: str, context: Callable[[], Any] = nullcontext) -> None:
         super().__init__()
-        self._overload, self._key = overload, key
+        self._overload, self._key, self._context = overload, key, context
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not self._overload:
+        if func is not self._overload or torch_private.is_faking():
             with torch_private.without_function_modes():
                 return func(*args, **kwargs)
-        with torch_private.with_function_modes(), in_function(False):
+        with torch_private.with_function_modes(), in_function(False), self._context():
             return torch_private.call_kernel(func, self._key, args, kwargs)

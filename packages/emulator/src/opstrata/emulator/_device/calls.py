@@ -1,6 +1,7 @@
 """The function mode through which each torch call passes while a GPU is emulated."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ _MIXING = frozenset(
     expand_as gru index index_put index_put_ is_same_size is_set_to lstm module_load new_tensor
     reshape_as resize_as_ result_type rnn_relu rnn_tanh tensor tensor_split view_as""".split()  # noqa: SIM905
 )
+_TAKING_NUMBERS = frozenset(
+    """chunk expand fill_ narrow new_empty new_full new_ones new_zeros pad repeat reshape roll
+    select split topk view""".split()  # noqa: SIM905
+)
 _PYTHON_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "", "CPU")
 
 
@@ -57,7 +62,7 @@ class GpuMode(TorchFunctionMode):
 def call(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:
     """Any of torch's own functions."""
     if torch_private.is_faking():
-        return func(*args, **kwargs)
+        return _call_on(torch.device("cpu"), func, args, kwargs)
     if not state.tracks_devices:
         return _call_untracked(state, func, args, kwargs)
     if aten.Backward.passes_running:
@@ -79,8 +84,8 @@ def _call_tracked(func: Any, args: Any, kwargs: Any) -> Any:
         device = runtime().index_of(wanted) if wanted.type == "cuda" else None
         if device is not None:
             kwargs = {**kwargs, "device": "cpu"}
-    elif name == "tensor" and on_gpus and not isinstance(args[0], Tensor):
-        runtime().wait_for(on_gpus[0])  # A list of GPU numbers is read into a host tensor.
+    elif on_gpus and _reads_gpu_numbers(name, func, args, devices):
+        runtime().wait_for(on_gpus[0])
         device = None
     elif on_gpus and any(each != device for each in devices):
         device = _device_of_mixed_call(name, inputs, devices)
@@ -100,6 +105,19 @@ def _call_on_host(func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> An
     pinned = func(*args, **{**kwargs, "pin_memory": False})
     aten.place_results(pinned, None, inputs)
     return pinned
+
+
+def _reads_gpu_numbers(name: str, func: Any, args: Any, devices: list[int | None]) -> bool:
+    """Whether this is a call on the host, whose GPU tensors stand for sizes or other numbers."""
+    if name in _TAKING_NUMBERS:
+        return devices[0] is None
+    copies_a_tensor = name == "tensor" and isinstance(args[0], Tensor)
+    return (
+        torch_private.takes_default_device(func)
+        and not copies_a_tensor
+        and "sparse" not in name
+        and "nested" not in name
+    )
 
 
 def _takes_host_values(name: str, args: Any) -> bool:
@@ -171,13 +189,20 @@ def call_custom(op: Any, args: Any, kwargs: Any) -> Any:
         if device is not None and not runtime().tracks_devices:
             return _untracked_extension(overload, args, kwargs)
         return call(runtime(), op, args, kwargs)
-    with GpuMode():
-        if device is not None and torch_private.has_python_kernel(overload, "CUDA"):
-            with aten.KernelChoice(overload, "CUDA"):
-                return torch_private.call_past_function_modes(overload, args, kwargs)
-        if aten.Backward.passes_running:  # Its mode would otherwise see the op and not its body.
-            with aten.KernelChoice(overload, "CPU"):
-                return torch_private.call_past_function_modes(overload, args, kwargs)
+    has_cuda_kernel = device is not None and torch_private.has_python_kernel(overload, "CUDA")
+    key = "CUDA" if has_cuda_kernel else "CPU"
+    is_composite = not has_cuda_kernel and torch_private.has_kernel(
+        overload, "CompositeImplicitAutograd"
+    )
+    if not is_composite and torch_private.is_faking():
+        return overload(*args, **kwargs)
+    if not is_composite and device is not None and aten.has_other_modes():
+        # They must see the op first, and see its tensors as the CPU's.
+        with torch_private.below_other_modes(aten.KernelChoice(overload, key, GpuMode)):
+            return overload(*args, **kwargs)
+    # A backward pass's mode would see the op and not its body.
+    needs_choice = has_cuda_kernel or aten.Backward.passes_running
+    with GpuMode(), aten.KernelChoice(overload, key) if needs_choice else nullcontext():
         return torch_private.call_past_function_modes(overload, args, kwargs)
 
 
@@ -195,12 +220,17 @@ def _call_untracked(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:
         return attribute == "is_cuda"
     if attribute == "device":
         return torch.device("cuda", 0)
+    return _call_on(state.backing, func, args, kwargs)
+
+
+def _call_on(backing: torch.device, func: Any, args: Any, kwargs: Any) -> Any:
+    """With this device wherever the call names a GPU."""
     if func is Tensor.cuda:
-        return args[0].to(state.backing)
+        return args[0].to(backing)
 
     def backed(value: Any) -> Any:
         is_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
-        return state.backing if is_gpu or type(value) is int else value
+        return backing if is_gpu or type(value) is int else value
 
     if "device" in kwargs and func is not torch.device:
         kwargs = {**kwargs, "device": backed(kwargs["device"])}

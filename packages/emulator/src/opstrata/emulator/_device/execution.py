@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opstrata.emulator._device import aten, generators, numerics, storages
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._session import current_runtime, unsupported
 
 _EMPTY = (
     "empty",
@@ -110,8 +110,8 @@ def transfer(
 
 
 def _copied_to(device: int | None, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
+    if gradient is None or current_runtime() is None:
+        return gradient
     return gradient.to("cpu" if device is None else torch.device("cuda", device), copy=True)
 
 

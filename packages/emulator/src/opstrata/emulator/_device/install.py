@@ -11,6 +11,7 @@ import torch
 
 from opstrata.emulator._device import calls, cuda, torch_private
 from opstrata.emulator._device.autograd import autograd_patches
+from opstrata.emulator._device.bypasses import bypass_patches, extension_builder_patches
 from opstrata.emulator._device.nvml import nvml_patches
 from opstrata.emulator._device.runtime import Runtime, runtime
 from opstrata.emulator._device.serialization import serialization_patch
@@ -30,6 +31,7 @@ def emulated_torch() -> Iterator[None]:
         *cuda.shared_patches(),
         serialization_patch(),
         *autograd_patches(),
+        *bypass_patches(),
         (context, "__torch_function__", calls.default_device_handler(context.__torch_function__)),
         (threading.Thread, "_bootstrap_inner", _with_mode(threading.Thread._bootstrap_inner)),  # type: ignore[attr-defined]
         (_detect, "_started_gpus", lambda: [runtime().platform] * runtime().device_count),
@@ -41,6 +43,9 @@ def emulated_torch() -> Iterator[None]:
 
         stack.enter_context(_suspendable(patches))
         stack.enter_context(on_import("pynvml", patch_library(nvml_patches)))
+        stack.enter_context(
+            on_import("torch.utils.cpp_extension", patch_library(extension_builder_patches))
+        )
         stack.enter_context(on_import("torch._dynamo", patch_library(_eager), during=_suspended))
         yield
 

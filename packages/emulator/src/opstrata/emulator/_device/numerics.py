@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -21,6 +22,9 @@ _AUTOCAST_TO_FLOAT32 = frozenset(
 
 
 def call_as_on_gpu(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if name == "scaled_dot_product_attention" and not torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
+        with sdpa_kernel(SDPBackend.MATH):  # The CPU may lack the one backend that was asked for.
+            return call_as_on_gpu(name, func, args, kwargs)
     is_autocasting = torch.is_autocast_enabled("cuda")
     if not is_autocasting and not torch.is_autocast_enabled("cpu"):
         return _multiply(func, args, kwargs) if name in _PRODUCTS else func(*args, **kwargs)

@@ -97,6 +97,14 @@ def reachable_from_gpu() -> list[UntypedStorage]:
     return [storage for storage in storages if storage is not None]
 
 
+def storage_at(address: int) -> UntypedStorage | None:
+    """The GPU or pinned memory that holds this address."""
+    for storage in reachable_from_gpu():
+        if 0 <= address - storage.data_ptr() < storage.nbytes():
+            return storage
+    return None
+
+
 def allocation_of(storage: UntypedStorage) -> Allocation:
     entry = _entries.get(id(storage))
     address = storage.data_ptr() if storage.device.type == "cpu" else 0

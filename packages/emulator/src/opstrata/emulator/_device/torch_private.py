@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 __all__ = ["DeviceContext"]  # The mode that `set_default_device` installs.
 
@@ -45,6 +45,28 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """Those that are on, the first to see an op last. Tracing's own modes are left out."""
+    return [mode for mode in _get_current_dispatch_mode_stack() if not hasattr(mode, "_mode_key")]
+
+
+@contextlib.contextmanager
+def below_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
+    others = [torch._C._pop_torch_dispatch_stack(None) for _ in dispatch_modes()]
+    try:
+        with mode:
+            for other in reversed(others):
+                torch._C._push_on_torch_dispatch_stack(other)
+            try:
+                yield
+            finally:
+                for _ in others:
+                    torch._C._pop_torch_dispatch_stack(None)
+    finally:
+        for other in reversed(others):
+            torch._C._push_on_torch_dispatch_stack(other)
+
+
 def has_function_mode(kind: type) -> bool:
     """Whether this thread has one."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
@@ -73,7 +95,7 @@ def takes_default_device(func: Any) -> bool:
 
 
 def is_faking() -> bool:
-    """Fake tensors have devices of their own, and need no GPU."""
+    """Whether new tensors are fake ones, as under torch.export."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 

@@ -50,6 +50,7 @@ class RawFinding(ctypes.Structure):
         ("other_access", c_char_p),
         ("program", c_int64),
         ("is_fault", c_int64),
+        ("only_spoils_lanes", c_int64),
     )
 
 

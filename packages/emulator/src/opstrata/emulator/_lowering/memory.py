@@ -151,9 +151,13 @@ def _atomic(
 ) -> Value:
     adds_floats = update == "add" and value.type.is_float
     opcode = f"atomic_{update}.{value.element if adds_floats else f'i{8 * value.type.width}'}"
+    releases = _order(operation, _RELEASING)
+    is_fenced = to.target.fences_releases and releases == Order.STRONG
     options = AccessOptions(
         acquires=_order(operation, _ACQUIRING),
-        releases=_order(operation, _RELEASING),
+        releases=releases,
+        # Only a scalar is one thread's signal for the work of all.
+        waits_for_threads=is_fenced or to.target.warps == 1 or value.type.lanes > 1,
         is_float=value.type.is_float,
     )
     old = to.variable(value.type)

@@ -85,6 +85,7 @@ class AccessOptions:
     follows_signal: bool = False
     is_volatile: bool = False
     is_read_by_all: bool = False
+    waits_for_threads: bool = False
     is_float: bool = False
     nan_bits: int = 0
 

@@ -37,11 +37,15 @@ def rule(*names: str, lanewise: bool = False) -> Callable[[Rule], Rule]:
 
 @dataclass(frozen=True)
 class Target:
-    """What the result of a kernel depends on besides its IR. `arch` is 90 or "gfx942"."""
+    """What the result of a kernel depends on besides its IR. `arch` is 90 or "gfx942".
+
+    `fences_releases` says that the compiler itself puts a barrier before a releasing atomic.
+    """
 
     arch: int | str
     warps: int
     fuses_multiply_add: bool
+    fences_releases: bool
 
 
 class Translator(Builder):

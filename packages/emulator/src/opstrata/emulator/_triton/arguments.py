@@ -116,11 +116,10 @@ def _bare_pointer(name: str, argument: Any, position: int) -> Pointer:
     if argument is not None and not isinstance(argument, int) and not hasattr(argument, "data_ptr"):
         raise TypeError("Pointer argument must be either uint64 or have data_ptr method")
     address = argument.data_ptr() if hasattr(argument, "data_ptr") else argument or 0
-    for storage in storages.reachable_from_gpu():
+    if (storage := storages.storage_at(address)) is not None:
         allocation = storages.allocation_of(storage)
-        if 0 <= address - allocation.address < allocation.size:
-            whole = Extent.whole(allocation)
-            return Pointer(View(name, allocation, whole, (whole,), address), storage)
+        whole = Extent.whole(allocation)
+        return Pointer(View(name, allocation, whole, (whole,), address), storage)
     if address:
         raise _inaccessible(position)
     return Pointer(View(name, _NOTHING, Extent.whole(_NOTHING), (), 0), None)

@@ -14,6 +14,8 @@ def run_once(call: Callable[[], object], quantiles: Sequence[float] | None = Non
     """An autotuner's benchmark. Each config runs and is checked, and with equal times the first
     one wins."""
     call()
+    if (runtime := _session().runtime) is not None:
+        runtime.synchronize(runtime.current_device)  # As timing would, which a capture refuses.
     return 1.0 if quantiles is None else [1.0] * len(quantiles)
 
 

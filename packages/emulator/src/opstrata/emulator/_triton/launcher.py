@@ -33,7 +33,12 @@ class Launcher:
         compiled, facts = self._compiled, self._facts
         if not compiled.kernel:
             raise Unsupported("the emulator cannot run Gluon, or other IR that has layouts")
-        target = Target(facts.target.arch, facts.num_warps, facts.enable_fp_fusion)
+        target = Target(
+            facts.target.arch,
+            facts.num_warps,
+            facts.enable_fp_fusion,
+            compiled.triton.version >= (3, 9),
+        )
         return Kernel(
             compiled.name, compiled.kernel.decode(), target, compiled.triton.language_folder
         )

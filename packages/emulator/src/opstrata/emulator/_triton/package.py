@@ -14,6 +14,8 @@ class Triton:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        release = importlib.import_module(name).__version__
+        self.version = tuple(int(part) for part in release.split(".")[:2])
         self.compiler = self.module("compiler.compiler")
         self.jit = self.module("runtime.jit")
         self.autotuner = self.module("runtime.autotuner")

@@ -96,7 +96,9 @@ struct AddressSpace {
 
   // The whole allocation that holds this address, or null.
   View* view_around(Address address) {
-    const auto begins_after = [](Address a, const View& view) { return a < view.allocation->begin; };
+    const auto begins_after = [](Address a, const View& view) {
+      return a < view.allocation->begin;
+    };
     const auto first = views.begin() + argument_views;
     const auto after = std::upper_bound(first, views.end(), address, begins_after);
     if (after == first || address >= std::prev(after)->allocation->end) return nullptr;

@@ -116,12 +116,13 @@ void define_for_width(const std::string& type) {
   using S = std::make_signed_t<T>;
   using W = Wrapping<T>;
   static constexpr T kBits = 8 * sizeof(T);
-  define_offset_arithmetic<T>("add" + type, [](T a, T b) -> T { return a + b; },
-                              [](Int64 a, Int64 b) { return a + b; });
-  define_offset_arithmetic<T>("sub" + type, [](T a, T b) -> T { return a - b; },
-                              [](Int64 a, Int64 b) { return a - b; });
-  define_offset_arithmetic<T>("shl" + type, [](T a, T b) -> T { return b < kBits ? W{a} << b : 0; },
-                              [](Int64 a, Int64 b) { return a << (b & 31); });
+  define_offset_arithmetic<T>(
+      "add" + type, [](T a, T b) -> T { return a + b; }, [](Int64 a, Int64 b) { return a + b; });
+  define_offset_arithmetic<T>(
+      "sub" + type, [](T a, T b) -> T { return a - b; }, [](Int64 a, Int64 b) { return a - b; });
+  define_offset_arithmetic<T>(
+      "shl" + type, [](T a, T b) -> T { return b < kBits ? W{a} << b : 0; },
+      [](Int64 a, Int64 b) { return a << (b & 31); });
   define("mul" + type, multiply<T>);
   define("div" + type, divide<S, false>);
   define("udiv" + type, divide<T, false>);

@@ -30,7 +30,9 @@ void BarrierLog::touch(const Program& program, const Instruction& instruction, c
     Page& page = page_for((first + done) / kPageUnits, unit_shift);
     const Index start = (first + done) % kPageUnits;
     const std::uint32_t length = std::min(kPageUnits - start, count - done), before = done;
-    const auto holder = [=](std::uint32_t i) { return first_holder + ((before + i) >> lane_shift); };
+    const auto holder = [=](std::uint32_t i) {
+      return first_holder + ((before + i) >> lane_shift);
+    };
 
     const auto meet = [&](const Visits& earlier) {
       const Holder* theirs = earlier.holders + start;

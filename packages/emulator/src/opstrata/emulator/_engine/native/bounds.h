@@ -14,8 +14,9 @@ class Access {
         lanes_(instruction.in[0].lanes),
         width_(width),
         writes_(writes) {
-    program.launch.report_marks(program, instruction, instruction.in[1]);
-    program.launch.report_marks(program, instruction, instruction.in[0], mask_);
+    const Sink sink = writes ? Sink::kResult : Sink::kLoadAddress;
+    program.launch.report_marks(program, instruction, instruction.in[1], nullptr, sink);
+    program.launch.report_marks(program, instruction, instruction.in[0], mask_, sink);
     if (mask_ && !std::memchr(mask_, 0, lanes_)) mask_ = nullptr;
     if (program.launch.settings.tracks_overflow) check_wrapped_offsets();
   }
@@ -69,13 +70,15 @@ class Access {
     const Pointer* pointers = pointers_;
     const Pointer width = width_;
     const auto continues = [&](Index lane) {
-      return lane < lanes_ && pointers[lane] - pointers[lane - 1] == width && (!mask_ || mask_[lane]);
+      return lane < lanes_ && pointers[lane] - pointers[lane - 1] == width &&
+             (!mask_ || mask_[lane]);
     };
     Index end = start + 1;
     if (!continues(end)) return end;
     // Whole stretches are compared without a branch, so that the compiler vectorises them. Each is
     // as long as the run so far, since runs mostly end at a power of two.
-    for (Index length = kBlock - 1; end + length <= lanes_ && continues(end); length = end - start) {
+    for (Index length = kBlock - 1; end + length <= lanes_ && continues(end);
+         length = end - start) {
       Pointer stray = 0;
       for (Index i = end; i < end + length; ++i) stray |= (pointers[i] - pointers[i - 1]) ^ width;
       if (stray || (mask_ && std::memchr(mask_ + end, 0, length))) break;

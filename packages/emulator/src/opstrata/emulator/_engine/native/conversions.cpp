@@ -14,7 +14,8 @@ using std::uint16_t, std::uint32_t, std::uint64_t, std::uint8_t;
 
 template <class From, class To, Overflow overflow = Overflow::kEnds>
 void define_cast(const std::string& from, const std::string& to) {
-  define_lanewise<overflow>("convert." + from + "." + to, [](From x) { return static_cast<To>(x); });
+  define_lanewise<overflow>("convert." + from + "." + to,
+                            [](From x) { return static_cast<To>(x); });
 }
 
 // NaN becomes zero, and whatever is out of range becomes the nearest end of it.

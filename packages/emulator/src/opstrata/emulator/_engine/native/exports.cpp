@@ -38,7 +38,8 @@ Instruction read_instruction(Reader& reader, Index number) {
   }
   instruction.out = reader.next_register();
   for (Register& input : instruction.in) input = reader.next_register();
-  instruction.cost = kLanesForAnInstruction + std::max(instruction.out.lanes, instruction.in[0].lanes);
+  instruction.cost =
+      kLanesForAnInstruction + std::max(instruction.out.lanes, instruction.in[0].lanes);
   const Index option_count = reader.next();
   instruction.options = reader.position;
   reader.position += option_count;

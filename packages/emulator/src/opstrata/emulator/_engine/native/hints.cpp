@@ -37,7 +37,9 @@ class Checker {
     const Index claim = *std::max_element(claims_, claims_ + hint_.rank);
     for (Index lane = 0; claim > 1 && lane < instruction_.out.lanes; ++lane) {
       if (continues_any_axis(lane) || values_[lane] % claim == 0) continue;
-      mark(lane, "multiple_of", values_[lane] % std::min(claim & -claim, kWidestAccess) != 0);
+      Finding origin{"multiple_of", instruction_.number};
+      origin.is_fault = values_[lane] % std::min(claim & -claim, kWidestAccess) != 0;
+      mark(lane, origin);
     }
   }
 
@@ -48,7 +50,10 @@ class Checker {
       for (Index lane = 0; claims_[axis] > 1 && lane < instruction_.out.lanes; ++lane) {
         if (lane >= stride && difference(lane, stride) == step) continue;
         const Index place = lane / stride % sizes_[axis] % claims_[axis];
-        if (place != 0) mark(lane, code, place % kWidestAccess != 0);
+        if (place == 0) continue;
+        Finding origin{code, instruction_.number};
+        origin.is_fault = origin.only_spoils_lanes = place % kWidestAccess != 0;
+        mark(lane, origin);
       }
     }
   }
@@ -69,11 +74,9 @@ class Checker {
     return false;
   }
 
-  void mark(Index lane, const char* code, bool is_fault) {
+  void mark(Index lane, const Finding& origin) {
     Mark& own = program_.edit_marks(instruction_.out)[lane];
     if (own >= kFirstHazard) return;  // Its value was already in doubt, for a reason of its own.
-    Finding origin{code, instruction_.number};
-    origin.is_fault = is_fault;
     own = program_.launch.mark_for(origin);
   }
 

@@ -5,7 +5,10 @@
 
 namespace {
 constexpr std::uintptr_t kCacheLine = 64;
-}
+// So many programs take turns at their first signals, which shows a lock that lets two in.
+constexpr Index kInterleavedPrograms = 4;
+constexpr Index kInterleavedSignals = 16;
+}  // namespace
 
 Program::Program(Launch& launch, const Kernel& kernel)
     : launch(launch),
@@ -47,25 +50,44 @@ Status Launch::run(Index until_work) {
   return Status::kFinished;
 }
 
-// Chooses the program that runs next. False if all have finished.
-bool Launch::schedule() {
-  const Index total = settings.grid[0] * settings.grid[1] * settings.grid[2];
-  if (started < total && static_cast<Index>(waiting_.size()) < settings.resident_programs) {
-    start_next_program();
-    return true;
-  }
+template <class Predicate>
+bool Launch::resume_first(Predicate is_ready) {
   for (std::size_t tried = 0; tried < waiting_.size(); ++tried) {
     std::unique_ptr<Program> program = std::move(waiting_.front());
     waiting_.pop_front();
-    if (program->state != State::kBlocked || program->blocked_at_version != memory_version) {
+    if (is_ready(*program)) {
+      interleaved_ -= program->state == State::kInterleaved;
       current_ = std::move(program);
       return true;
     }
     waiting_.push_back(std::move(program));
   }
+  return false;
+}
+
+// Chooses the program that runs next. False if all have finished.
+bool Launch::schedule() {
+  const Index total = settings.grid[0] * settings.grid[1] * settings.grid[2];
+  const auto is_interleaved = [](const Program& each) { return each.state == State::kInterleaved; };
+  const auto can_go_on = [&](const Program& each) {
+    return each.state != State::kBlocked || each.blocked_at_version != memory_version;
+  };
+  if (interleaved_ > 0 && started >= kInterleavedPrograms) return resume_first(is_interleaved);
+  if (started < total && static_cast<Index>(waiting_.size()) < settings.resident_programs) {
+    start_next_program();
+    return true;
+  }
+  if (resume_first(can_go_on)) return true;
   if (waiting_.empty()) return false;
   const Program& first = *waiting_.front();
   fault(first, {started < total ? "deadlock_when_full" : "deadlock", first.blocked_by});
+}
+
+void Launch::interleave(Program& program) {
+  if (program.number >= kInterleavedPrograms || ++program.signals > kInterleavedSignals) return;
+  if (settings.grid[0] * settings.grid[1] * settings.grid[2] == 1) return;
+  program.state = State::kInterleaved;
+  ++interleaved_;
 }
 
 void Launch::start_next_program() {
@@ -77,6 +99,8 @@ void Launch::start_next_program() {
     current_->next = kernel.body;
   }
   current_->number = started++;
+  current_->signals = 0;
+  current_->unfenced_store = -1;
   races.start(*current_);
 }
 
@@ -129,13 +153,14 @@ Mark Launch::mark_for(const Finding& origin) {
 }
 
 void Launch::report_each(Program& program, const Instruction& use, const Mark* marks, Index lanes,
-                         const Byte* mask) {
+                         const Byte* mask, Sink sink) {
   Mark previous = 0;
   for (Index lane = 0; lane < lanes; ++lane) {
     if (marks[lane] < kFirstHazard || marks[lane] == previous || (mask && !mask[lane])) continue;
     previous = marks[lane];
     Finding finding = origins_[previous];
     finding.other_instruction = use.number;
+    if (sink == Sink::kLoadAddress && finding.only_spoils_lanes) finding.is_fault = false;
     if (finding.is_fault) fault(program, finding);
     hazard(program, finding);
   }

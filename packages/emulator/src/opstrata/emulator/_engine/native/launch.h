@@ -35,7 +35,13 @@ struct Finding {
   const char* other_access = "";
   Index program = 0;
   Index is_fault = 0;
+  Index only_spoils_lanes = 0;  // Of a mark's origin. See `Sink`.
 };
+
+// Where a mark is met. A load with a false hint of contiguity gets wrong values in some lanes,
+// which is a fault only once those are used. Ragged matrix products do that, and mask the lanes
+// later.
+enum class Sink { kResult, kLoadAddress };
 
 // Thrown to end a launch, once its fault has been filed.
 struct Stopped {};
@@ -57,9 +63,13 @@ struct Launch {
   Mark mark_for(const Finding& origin);
   // Reports the origins of the register's marks, in the lanes that `mask` selects (null for all).
   void report_marks(Program& program, const Instruction& use, const Register& reg,
-                    const Byte* mask = nullptr) {
-    if (const Mark* marks = program.marks(reg)) report_each(program, use, marks, reg.lanes, mask);
+                    const Byte* mask = nullptr, Sink sink = Sink::kResult) {
+    if (const Mark* marks = program.marks(reg))
+      report_each(program, use, marks, reg.lanes, mask, sink);
   }
+
+  // Lets another program run between this one's signal and what it does on the strength of it.
+  void interleave(Program& program);
 
   Index program_id(const Program& program, Index axis) const;
   Program& current() { return *current_; }
@@ -79,13 +89,16 @@ struct Launch {
 
  private:
   void report_each(Program& program, const Instruction& use, const Mark* marks, Index lanes,
-                   const Byte* mask);
+                   const Byte* mask, Sink sink);
   bool schedule();
+  template <class Predicate>
+  bool resume_first(Predicate is_ready);
   void start_next_program();
   void set_current_aside();
 
   std::unique_ptr<Program> current_;
   std::deque<std::unique_ptr<Program>> waiting_;
+  Index interleaved_ = 0;  // How many of those are in the state kInterleaved.
   std::vector<std::unique_ptr<Program>> spare_;
   std::set<std::pair<const char*, Index>> reported_;
   std::map<std::tuple<const char*, Index, Index, Index>, Mark> marks_;

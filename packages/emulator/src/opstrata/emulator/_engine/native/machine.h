@@ -61,7 +61,7 @@ struct Kernel {
   Index loop_count;
 };
 
-enum class State { kRunning, kFinished, kYielded, kBlocked, kPrinting };
+enum class State { kRunning, kFinished, kInterleaved, kYielded, kBlocked, kPrinting };
 
 struct LoopState {
   Index iterations;
@@ -77,6 +77,8 @@ struct Program {
   State state = State::kRunning;
   std::vector<LoopState> loops;
   bool loop_advanced = false;
+  Index signals = 0;
+  Index unfenced_store = -1;  // Its latest store by several threads, unless a barrier has followed.
   Index blocked_at_version = 0;
   Index blocked_by = 0;  // The instruction that ends the loop in which it waits.
 
@@ -133,10 +135,14 @@ void define_shapes();
 template <class Function>
 void with_width(Index width, Function function) {
   switch (width) {
-    case 1: return function(std::uint8_t{});
-    case 2: return function(std::uint16_t{});
-    case 4: return function(std::uint32_t{});
-    default: return function(std::uint64_t{});
+    case 1:
+      return function(std::uint8_t{});
+    case 2:
+      return function(std::uint16_t{});
+    case 4:
+      return function(std::uint32_t{});
+    default:
+      return function(std::uint64_t{});
   }
 }
 

@@ -84,7 +84,8 @@ inline double base_two_logarithm(double x) {
   const double fraction = bits_as<double>(bits + bias - (field << 52));
   const double exponent = bits_as<double>(bits_as<std::uint64_t>(0x1p52) | field) - (0x1p52 + 1023);
   const double s = (fraction - 1) / (fraction + 1);
-  const double series = polynomial(s * s, 1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11, 1.0 / 13);
+  const double series =
+      polynomial(s * s, 1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11, 1.0 / 13);
   const double result = exponent + 2 * std::numbers::log2e * s * series;
   const double special = x == 0 ? -INFINITY : (x > 0 ? INFINITY : NAN);
   return (x > 0) & (x < INFINITY) ? result : special;
@@ -112,7 +113,8 @@ double inverse_erfc(double y) {
 double inverse_erf(double y) {
   if (!(std::fabs(y) < 0.5)) return std::copysign(inverse_erfc(1 - std::fabs(y)), y);
   double x = y * std::sqrt(kPi) / 2;
-  for (int step = 0; step < 6; ++step) x -= (std::erf(x) - y) * std::exp(x * x) * std::sqrt(kPi) / 2;
+  for (int step = 0; step < 6; ++step)
+    x -= (std::erf(x) - y) * std::exp(x * x) * std::sqrt(kPi) / 2;
   return x;
 }
 
@@ -135,13 +137,39 @@ int clamped_int(double x) { return x != x ? 0 : std::clamp(x, -1e5, 1e5); }
 
 // These are worked out in float64, so a float32 result is the nearest one.
 void define_functions() {
-#define FUNCTION(name, result) define_lanewise(#name ".f64", [](double x) -> double { return result; })
+#define FUNCTION(name, result) \
+  define_lanewise(#name ".f64", [](double x) -> double { return result; })
 #define STANDARD(name) FUNCTION(name, ::name(x))
-  STANDARD(acos); STANDARD(acosh); STANDARD(asin); STANDARD(asinh); STANDARD(atan); STANDARD(atanh);
-  STANDARD(cbrt); STANDARD(cos); STANDARD(cosh); STANDARD(erf); STANDARD(erfc); STANDARD(exp);
-  STANDARD(exp2); STANDARD(expm1); STANDARD(j0); STANDARD(j1); STANDARD(lgamma); STANDARD(log);
-  STANDARD(log10); STANDARD(log1p); STANDARD(log2); STANDARD(logb); STANDARD(round); STANDARD(sin);
-  STANDARD(sinh); STANDARD(tan); STANDARD(tanh); STANDARD(tgamma); STANDARD(y0); STANDARD(y1);
+  STANDARD(acos);
+  STANDARD(acosh);
+  STANDARD(asin);
+  STANDARD(asinh);
+  STANDARD(atan);
+  STANDARD(atanh);
+  STANDARD(cbrt);
+  STANDARD(cos);
+  STANDARD(cosh);
+  STANDARD(erf);
+  STANDARD(erfc);
+  STANDARD(exp);
+  STANDARD(exp2);
+  STANDARD(expm1);
+  STANDARD(j0);
+  STANDARD(j1);
+  STANDARD(lgamma);
+  STANDARD(log);
+  STANDARD(log10);
+  STANDARD(log1p);
+  STANDARD(log2);
+  STANDARD(logb);
+  STANDARD(round);
+  STANDARD(sin);
+  STANDARD(sinh);
+  STANDARD(tan);
+  STANDARD(tanh);
+  STANDARD(tgamma);
+  STANDARD(y0);
+  STANDARD(y1);
   FUNCTION(rsqrt, 1 / std::sqrt(x));
   FUNCTION(rcbrt, 1 / std::cbrt(x));
   FUNCTION(exp10, std::pow(10.0, x));

@@ -12,6 +12,7 @@ struct Options {
   Index follows_signal;
   Index is_volatile;
   Index is_read_by_all;
+  Index waits_for_threads;  // Whether the program's other threads are done before this releases.
   Index is_float;
   Index nan_bits;
 };
@@ -87,6 +88,15 @@ void acquire(Program& program, const Run& run, Index order) {
   }
 }
 
+// The faults that are left among the marks of a load's addresses go on with the loaded lanes.
+void pass_on_spoilt_lanes(Program& program, const Instruction& load, const Byte* mask) {
+  const Mark* theirs = program.marks(load.in[0]);
+  for (Index lane = 0; theirs && lane < load.out.lanes; ++lane) {
+    if (theirs[lane] >= kFirstFault && (!mask || mask[lane]))
+      program.edit_marks(load.out)[lane] = theirs[lane];
+  }
+}
+
 template <class T>
 void load(Program& program, const Instruction& instruction) {
   Launch& launch = program.launch;
@@ -128,7 +138,10 @@ void load(Program& program, const Instruction& instruction) {
     });
     if (launch.settings.counts_bytes) launch.traffic.load(program, std::move(runs));
   }
-  if (was_poisoned && may_hold_poison(out, lanes)) mark_uninitialised<T>(program, instruction, mask);
+  if (was_poisoned && may_hold_poison(out, lanes))
+    mark_uninitialised<T>(program, instruction, mask);
+  pass_on_spoilt_lanes(program, instruction, mask);
+  if (options.acquires) launch.interleave(program);
 }
 
 // Where two lanes of a store shared an address and differed, one of them is not in memory.
@@ -160,7 +173,8 @@ void store(Program& program, const Instruction& instruction) {
     const Allocation& allocation = *run.view->allocation;
     const T* stored = values + run.lane;
     T* target = reinterpret_cast<T*>(run.address);
-    const bool changes = *target != *stored || (run.lanes > 1 && std::memcmp(target, stored, run.bytes()));
+    const bool changes =
+        *target != *stored || (run.lanes > 1 && std::memcmp(target, stored, run.bytes()));
     launch.races.touch(run, changes ? Touch::kWrite : Touch::kRewrite,
                        reinterpret_cast<const Byte*>(stored));
     may_overlap |= run.address < highest;
@@ -168,6 +182,7 @@ void store(Program& program, const Instruction& instruction) {
     launch.traffic.write(run.bytes());
     if (!changes) return;
     if (allocation.is_revisited) launch.barriers.touch(program, instruction, run, true, false);
+    if (instruction.in[0].lanes > 1) program.unfenced_store = instruction.number;
     for (Index lane = 0; allocation.holds_signals && lane < run.lanes; ++lane) {
       launch.races.ordering.release(program.number, run.address + lane * sizeof(T),
                                     static_cast<Order>(options.releases));
@@ -218,11 +233,16 @@ void atomic(Program& program, const Instruction& instruction) {
     if (changes || !options.acquires) launch.races.touch(run, Touch::kAtomic);
     if (!changes) return;
     ++launch.memory_version;
+    if (allocation.holds_signals && program.unfenced_store >= 0 && !options.waits_for_threads) {
+      launch.hazard(program, {"early_signal", instruction.number, run.view->number, run.address,
+                              program.unfenced_store});
+    }
     if (allocation.is_revisited && instruction.out.lanes > 1) {
       launch.barriers.touch(program, instruction, run, true, false);
     }
   });
   if (launch.settings.has_signals) launch.races.ordering.end_segment(program.number);
+  if (options.acquires) launch.interleave(program);
 }
 
 template <class Function, bool reads_target>
@@ -291,6 +311,20 @@ void make_pointer(Program& program, const Instruction& instruction) {
   inherit_marks(program, instruction, Overflow::kCarries);
 }
 
+// Any integer may be cast to a pointer and back, so top bits that are no tag must stay.
+void remove_tag(Program& program, const Instruction& instruction) {
+  constexpr Index kFarthest = Index{1} << 40;
+  Pointer* out = program.lanes<Pointer>(instruction.out);
+  const Pointer* pointers = program.lanes<Pointer>(instruction.in[0]);
+  for (Index lane = 0; lane < instruction.out.lanes; ++lane) {
+    const View* view = program.launch.memory.view_of(pointers[lane]);
+    const Address address = address_of(pointers[lane]);
+    const bool is_tagged = view && std::abs(address - view->allocation->begin) < kFarthest;
+    out[lane] = is_tagged ? address : pointers[lane];
+  }
+  inherit_marks(program, instruction, Overflow::kCarries);
+}
+
 }  // namespace
 
 void define_memory() {
@@ -305,8 +339,9 @@ void define_memory() {
   define("add_to_pointer.i32", add_to_pointer<std::int32_t>);
   define("add_to_pointer.i64", add_to_pointer<std::int64_t>);
   define("make_pointer", make_pointer);
-  define_lanewise<Overflow::kCarries>("address_of", [](Pointer p) { return address_of(p); });
+  define("address_of", remove_tag);
   define("barrier", [](Program& program, const Instruction&) {
     program.launch.barriers.forget_accesses();
+    program.unfenced_store = -1;
   });
 }

@@ -169,7 +169,8 @@ RaceDetector::Cell RaceDetector::with_touch(Cell cell, Touch touch) {
   const bool is_this_segments = first.entry.segment == segment_;
   if (is_this_segments && first.entry.touch == touch) return cell;
   if (is_this_segments && first.entry.touch == Touch::kWrite) return cell;
-  if (is_this_segments && first.entry.touch == Touch::kRewrite && touch == Touch::kRead) return cell;
+  if (is_this_segments && first.entry.touch == Touch::kRewrite && touch == Touch::kRead)
+    return cell;
   if (is_own(first.entry) && first.entry.touch == Touch::kRead && touch == Touch::kRewrite &&
       first.rest == 0) {
     return own.cell();
@@ -194,7 +195,8 @@ RaceDetector::Cell RaceDetector::with_touch(Cell cell, Touch touch) {
 RaceDetector::Cell RaceDetector::joined(const Entry& entry, Cell rest) {
   if (rest == 0) return entry.cell();
   const Node next = node_of(rest);
-  nodes_.push_back({entry, rest, next.entry.touch == entry.touch ? next.rest_of_other_touch : rest});
+  nodes_.push_back(
+      {entry, rest, next.entry.touch == entry.touch ? next.rest_of_other_touch : rest});
   return cell_of(kList, nodes_.size() - 1);
 }
 

@@ -31,7 +31,8 @@ void copy_axes(const T* from, T* __restrict to, const Axis* axes, Index rank) {
   }
 }
 
-// Options: whether it fills only a part of its result, both offsets, the rank (2 or more), the axes.
+// Options: whether it fills only a part of its result, both offsets, the rank (2 or more), the
+// axes.
 void copy(Program& program, const Instruction& instruction) {
   const Index* options = instruction.options;
   const bool is_partial = options[0];
@@ -81,7 +82,8 @@ void fill(Program& program, const Register& out, Index bits) {
 
 void range(Program& program, const Instruction& instruction) {
   std::int32_t* out = program.lanes<std::int32_t>(instruction.out);
-  for (Index lane = 0; lane < instruction.out.lanes; ++lane) out[lane] = instruction.options[0] + lane;
+  for (Index lane = 0; lane < instruction.out.lanes; ++lane)
+    out[lane] = instruction.options[0] + lane;
   program.clear_marks(instruction.out);
 }
 
@@ -125,7 +127,8 @@ void histogram(Program& program, const Instruction& instruction) {
     if (mask_marks) worst = std::max(worst, mask_marks[lane]);
     if (!mask[lane]) continue;
     if (marks) worst = std::max(worst, marks[lane]);
-    if (values[lane] >= 0 && values[lane] < out.lanes) ++program.lanes<std::int32_t>(out)[values[lane]];
+    if (values[lane] >= 0 && values[lane] < out.lanes)
+      ++program.lanes<std::int32_t>(out)[values[lane]];
   }
   if (worst >= kFirstHazard) std::memset(program.edit_marks(out), worst, out.lanes);
 }
@@ -139,7 +142,8 @@ void define_shapes() {
   define("range", range);
   define("gather", gather);
   define("histogram", histogram);
-  define("constant", [](Program& program, const Instruction& i) { fill(program, i.out, *i.options); });
+  define("constant",
+         [](Program& program, const Instruction& i) { fill(program, i.out, *i.options); });
   define("undefined", [](Program& program, const Instruction& i) {
     fill(program, i.out, 0);
     const Mark mark = program.launch.mark_for({"some_undefined_value", i.number});
