@@ -74,6 +74,7 @@ def saved_and_loaded(x, **options):
         (lambda x: torch.tensor([x.sum(), x.sum()]), HOST),
         (lambda x: torch.arange(x.sum().long()), HOST),
         (lambda x: torch.ones(4).view(x.sum().long()), HOST),
+        (lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged).sin().values(), SECOND),
         (torch.from_dlpack, SECOND),
         (lambda x: torch.jit.trace(torch.nn.ReLU(), x.cpu())(x), SECOND),
         (lambda x: x.to("meta"), torch.device("meta")),
@@ -237,8 +238,7 @@ def test_opcheck_and_export_trace_with_fakes_on_the_cpu():
 
     checked.register_fake(lambda x: torch.empty(x.shape, device=x.device))
     x = torch.ones(2, device="cuda")
-    checks = ("test_schema", "test_faketensor")
-    assert set(torch.library.opcheck(checked, (x,), test_utils=checks).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(checked, (x,)).values()) == {"SUCCESS"}
     model = torch.nn.Linear(2, 2).cuda()
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 

@@ -129,6 +129,7 @@ def place_results(results: Any, device: int | None, inputs: list[Tensor]) -> Non
         for result in results:
             place_results(result, device, inputs)
     elif isinstance(results, Tensor):
+        place_results(torch_private.inner_tensors(results), device, inputs)
         storage = storages.storage_of(results)
         if storage is None or storages.is_reachable_from_gpu(storage):
             return

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.meta_utils import MetaConverter  # What makes a fake of a real tensor.
 
 from opstrata.emulator._device import aten, storages, torch_private
-from opstrata.emulator._device.calls import tensors_in
+from opstrata.emulator._device.calls import GpuMode, tensors_in
 from opstrata.emulator._patching import Patch
 from opstrata.emulator._session import unsupported
 
@@ -24,6 +25,7 @@ def bypass_patches() -> list[Patch]:
         (kind, "__call__", _scripted(kind.__call__))
         for kind in (bindings.ScriptFunction, bindings.ScriptMethod)
     ]
+    patches.append((MetaConverter, "__call__", _seeing_the_cpu(MetaConverter.__call__)))
     patches.append((bindings, "_from_dlpack", _sharing(bindings._from_dlpack)))
     patches += [
         (bindings, name, _refusing(f"torch._C.{name}")) for name in _NOT_IN_BINDINGS.split()
@@ -62,6 +64,16 @@ def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
         return results
 
     return call_and_place
+
+
+def _seeing_the_cpu(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd on a fake CUDA tensor aborts a process that has no CUDA, so fakes are the CPU's."""
+
+    def convert_as_it_is(*args: Any, **kwargs: Any) -> Any:
+        with torch_private.without_mode(GpuMode):
+            return convert(*args, **kwargs)
+
+    return convert_as_it_is
 
 
 def _sharing(from_dlpack: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -36,7 +36,8 @@ _MIXING = frozenset(
     """__deepcopy__ __getitem__ __set__ __setitem__ _foreach_copy_ _fused_adam_ _fused_adamw_
     _has_compatible_shallow_copy_type _pack_padded_sequence _pad_packed_sequence copy_ ctc_loss
     expand_as gru index index_put index_put_ is_same_size is_set_to lstm module_load new_tensor
-    reshape_as resize_as_ result_type rnn_relu rnn_tanh tensor tensor_split view_as""".split()  # noqa: SIM905
+    reshape_as resize_as_ result_type rnn_relu rnn_tanh tensor tensor_split view_as
+    _nested_view_from_jagged""".split()  # noqa: SIM905
 )
 _TAKING_NUMBERS = frozenset(
     """chunk expand fill_ narrow new_empty new_full new_ones new_zeros pad repeat reshape roll
@@ -75,6 +76,8 @@ def _call_tracked(func: Any, args: Any, kwargs: Any) -> Any:
     if handler := HANDLERS.get(func):
         return handler(func, *args, **kwargs)
     name = _name_of(func)
+    if name == "triton_kernel_wrapper_functional":  # Such a graph makes its tensors on the CPU.
+        raise unsupported("the emulator cannot run a traced graph that holds a Triton kernel")
     inputs = tensors_in((*args, *kwargs.values()))
     devices = [storages.device_of(tensor) for tensor in inputs]
     on_gpus = [device for device in devices if device is not None]
@@ -171,6 +174,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
     return found
 
 

@@ -31,6 +31,11 @@ class _Running(threading.local):
 _running = _Running()
 
 
+def is_inside_call() -> bool:
+    """Whether a torch call on a GPU is running, whose temporaries have not been placed."""
+    return _running.call is not None
+
+
 def place_early(tensor: Tensor) -> None:
     """For a callback that is handed one of a call's tensors before the call has returned."""
     if _running.call is not None:

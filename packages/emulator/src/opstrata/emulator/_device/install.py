@@ -65,14 +65,15 @@ def presenting(state: Runtime) -> Iterator[None]:
 
 @contextmanager
 def _mode_in_this_thread() -> Iterator[None]:
-    if torch_private.has_function_mode(calls.GpuMode):
+    if any(isinstance(mode, calls.GpuMode) for mode in torch_private.function_modes()):
         yield
         return
     mode = calls.GpuMode().__enter__()  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
-        torch_private.remove_function_mode(mode)
+        others = [each for each in torch_private.function_modes() if each is not mode]
+        torch_private.set_function_modes(others)
 
 
 def _default_device_context() -> Any:

@@ -67,20 +67,35 @@ def below_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
             torch._C._push_on_torch_dispatch_stack(other)
 
 
-def has_function_mode(kind: type) -> bool:
-    """Whether this thread has one."""
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return any(isinstance(mode, kind) for mode in modes)
+def function_modes() -> list[TorchFunctionMode]:
+    """This thread's, the first to see a call last."""
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
 
 
-def remove_function_mode(mode: TorchFunctionMode) -> None:
-    """`__exit__` would pop whichever mode is on top, which may be one that outlives this."""
-    stack = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
-    for each in reversed(stack):
-        if each is not mode:
-            torch._C._push_on_torch_function_stack(each)
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    """A mode's `__exit__` pops whichever mode is on top, so one lower down needs this."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def without_mode(kind: type) -> Iterator[None]:
+    before = function_modes()
+    set_function_modes([mode for mode in before if not isinstance(mode, kind)])
+    try:
+        yield
+    finally:
+        set_function_modes(before)
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a wrapper subclass, such as a quantised or a jagged tensor, is made of."""
+    if type(tensor) is torch.Tensor or not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [each for each in inner if isinstance(each, torch.Tensor)]
 
 
 def overrides_functions(type_: Any) -> bool:
@@ -100,9 +115,11 @@ def is_faking() -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """The memory that decides where a tensor is, under any functorch wrappers, if it has any."""
+    """The memory that decides where a tensor is, under any wrappers, if it has any."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
+    if inner := inner_tensors(tensor):
+        return storage_of(inner[0])
     if tensor.layout == torch.sparse_coo:
         tensor = tensor._values()
     return tensor.untyped_storage() if torch._C._has_storage(tensor) and tensor.is_cpu else None

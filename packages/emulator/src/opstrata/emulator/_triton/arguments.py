@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opstrata.emulator._device import storages
+from opstrata.emulator._device.execution import is_inside_call
 from opstrata.emulator._engine.address_space import Allocation, Extent, View
 from opstrata.emulator._session import Session
 
@@ -91,6 +92,7 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
     allocation = storages.allocation_of(storage)
     address = tensor.data_ptr() if allocation.address else 0
     is_for_gpu = session.runtime is not None and session.runtime.tracks_devices
+    is_for_gpu = is_for_gpu and not is_inside_call()
     if is_for_gpu and address and not storages.is_reachable_from_gpu(storage):
         raise _inaccessible(position)
     if not allocation.address or not tensor.is_cpu:
