@@ -202,6 +202,12 @@ def test_half_products_accumulate_in_float32_and_take_out_dtype():
         a @ a.T.float()
 
 
+def test_log_softmax_of_halves_is_rounded_once():
+    x = torch.randn(8, 4096, device="cuda").bfloat16()
+    assert torch.equal(x.log_softmax(1), x.float().log_softmax(1).bfloat16())
+    assert x.log_softmax(1, torch.float64).dtype == torch.float64
+
+
 def test_an_op_that_torch_has_only_for_a_real_gpu_is_unsupported():
     x = torch.ones(1, 1, 2, 8, device="cuda")
     with pytest.raises(Unsupported, match="flash_attention"):

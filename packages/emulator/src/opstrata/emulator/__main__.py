@@ -59,8 +59,8 @@ def main() -> object:
             _run(given.program, given.is_module)
         except SystemExit as exit_:
             status = exit_.code
-        except Unsupported as reason:
-            session.unsupported.append(reason)
+        except Unsupported as error:
+            session.unsupported.append(error)
         except Exception as error:
             traceback.print_exc()
             status, shown = 1, error

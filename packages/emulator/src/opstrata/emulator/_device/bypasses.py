@@ -8,7 +8,8 @@ from torch import Tensor
 from torch._subclasses.meta_utils import MetaConverter  # What makes a fake of a real tensor.
 
 from opstrata.emulator._device import aten, storages, torch_private
-from opstrata.emulator._device.calls import GpuMode, tensors_in
+from opstrata.emulator._device.calls import GpuMode
+from opstrata.emulator._device.placement import tensors_in
 from opstrata.emulator._patching import Patch
 from opstrata.emulator._session import unsupported
 

@@ -1,4 +1,4 @@
-"""Where torch computes in another way on a GPU: autocast, and half-precision products."""
+"""Where torch computes in another way on a GPU: autocast, and sums in half precision."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,8 @@ _PRODUCTS = frozenset(
     """__matmul__ __rmatmul__ addbmm addmm addmv baddbmm bmm conv1d conv2d conv3d einsum linear
     matmul mm mv tensordot""".split()  # noqa: SIM905
 )
+# The CPU rounds their intermediate sums to half precision, and a GPU does not.
+_LOG_SUMS = ("cross_entropy", "log_softmax", "nll_loss")
 # What CUDA's autocast runs in float32, and the CPU's does not.
 _AUTOCAST_TO_FLOAT32 = frozenset(
     """__pow__ __rdiv__ __rpow__ __rtruediv__ acos asin cosh cosine_similarity cumprod cumsum dist
@@ -22,12 +24,16 @@ _AUTOCAST_TO_FLOAT32 = frozenset(
 
 
 def call_as_on_gpu(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if name == "scaled_dot_product_attention" and not torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
+    if name == "scaled_dot_product_attention" and not torch.backends.cuda.math_sdp_enabled():
         with sdpa_kernel(SDPBackend.MATH):  # The CPU may lack the one backend that was asked for.
             return call_as_on_gpu(name, func, args, kwargs)
     is_autocasting = torch.is_autocast_enabled("cuda")
     if not is_autocasting and not torch.is_autocast_enabled("cpu"):
-        return _multiply(func, args, kwargs) if name in _PRODUCTS else func(*args, **kwargs)
+        if name in _PRODUCTS:
+            return _multiply(func, args, kwargs)
+        if name in _LOG_SUMS:
+            return _in_float32(func, args, kwargs)
+        return func(*args, **kwargs)
     dtype = torch.get_autocast_dtype("cuda")
     is_product = name in _PRODUCTS
     if is_autocasting and "out" not in kwargs:
@@ -61,6 +67,18 @@ def _multiply(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if out.dtype != dtype:
         return func(*args, **kwargs)  # For torch's own error.
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def _in_float32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    leaves = tree_leaves((args, kwargs))
+    dtypes = {
+        each.dtype for each in leaves if isinstance(each, Tensor) and each.is_floating_point()
+    }
+    names_result = "out" in kwargs or any(isinstance(each, torch.dtype) for each in leaves)
+    if names_result or len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALVES:
+        return func(*args, **kwargs)
+    wide_args, wide_kwargs = _cast((args, kwargs), _HALVES, torch.float32)
+    return func(*wide_args, **wide_kwargs).to(dtype)
 
 
 def _cast(tree: Any, these: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:

@@ -67,16 +67,13 @@ def _converted(triton: Triton, function: Any) -> Iterator[None]:
     own_class: Any = type(function)
     own_attributes, attributes = vars(function), _twins[id(function)][1]
     is_new = not attributes
-    function.__class__, function.__dict__ = (
-        _jit_class(own_class, triton.jit.JITFunction),
-        attributes,
-    )
+    function.__class__ = _jit_class(own_class, triton.jit.JITFunction)
+    function.__dict__ = attributes
     # A method of tensors, such as `x.sum()`, is a JITFunction itself, and not a wrapper of it.
     core = sys.modules[f"{triton.name}.language.core"]
     source = own_attributes["fn"]
-    is_method = source.__module__.startswith(triton.name + ".") and source.__name__ in vars(
-        core.tensor
-    )
+    is_tritons_own = source.__module__.startswith(triton.name + ".")
+    is_method = is_tritons_own and source.__name__ in vars(core.tensor)
     try:
         if is_new:
             function.__init__(source, **own_attributes["kwargs"])
