@@ -188,7 +188,7 @@ def main() -> int:
         help="holds triton-language/, liger_kernel-0.8.7/ and vllm-0.33.0/, and gets the reports",
     )
     parser.add_argument("--workers", type=int, default=1, help="some tests take over 10 GB each")
-    parser.add_argument("--timeout", type=int, default=60, help="seconds for each test")
+    parser.add_argument("--timeout", type=int, default=30, help="seconds for each test")
     given = parser.parse_args()
     if unknown := set(given.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)}; choose from {', '.join(SUITES)}")

@@ -48,7 +48,9 @@ def softmax_kernel(x, out, n, x_row, x_col, heat, BLOCK: tl.constexpr, V: tl.con
             p = tl.exp((v / heat).to(x.dtype.element_ty) - top) / total
         else:
             p = tl.exp(v / heat - top) / total
-        tl.store(out + row * n + at, 0 if V == "zeros_when_wide" and n > 30000 else p, at < n)
+        if V == "zeros_when_wide":
+            p = tl.where(n > 30000, 0, p)
+        tl.store(out + row * n + at, p, at < n)
 
 
 @variants(
