@@ -84,6 +84,11 @@ class EmulatedKernel:
     def n_max_threads(self) -> int:
         return _gpu.MOST_THREADS
 
+    @property
+    def run(self) -> Any:
+        self._init_handles()
+        return self._run
+
     def _init_handles(self) -> None:
         """Where Triton would load the binary."""
         facts = self.emulated_metadata

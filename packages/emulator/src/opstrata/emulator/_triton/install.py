@@ -20,11 +20,13 @@ _COMPILER = "compiler.compiler"
 @contextlib.contextmanager
 def emulated_triton() -> Iterator[None]:
     """Within the block, Triton builds for the current GPU and launches on the emulator."""
+    seen: set[ModuleType] = set()  # A project may list its copy under Triton's name as well.
     with contextlib.ExitStack() as stack:
 
         def patch(compiler: ModuleType) -> None:
-            if not hasattr(compiler, "CompiledKernel"):
+            if compiler in seen or not hasattr(compiler, "CompiledKernel"):
                 return
+            seen.add(compiler)
             triton = triton_named(compiler.__name__.removesuffix("." + _COMPILER))
             # `reset_active` would try to make a real driver, so the attributes are put back.
             drivers, driver = triton.module("runtime.driver").driver, Driver(triton)
