@@ -1,6 +1,7 @@
 """The block, the command and the pytest plugin, as a user meets them."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -77,6 +78,14 @@ def test_a_swallowed_fault_fails_the_block_at_its_end(kernels):
         except RuntimeError:
             reached.append(is_emulated())
     assert (reached, is_emulated()) == ([True], False)
+
+
+def test_a_fault_names_its_own_file_and_not_a_cached_copys(tmp_path):
+    for name in ("one.py", "other.py"):
+        (tmp_path / name).write_text(KERNELS)
+        with pytest.raises(KernelFault) as caught, emulate():
+            runpy.run_path(str(tmp_path / name))["summed"](5)
+        assert caught.value.file == str(tmp_path / name)
 
 
 def test_a_thread_inside_a_block_may_start_a_block_of_its_own(kernels):

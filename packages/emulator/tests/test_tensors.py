@@ -76,7 +76,11 @@ def saved_and_loaded(x, **options):
         (lambda x: torch.ones(4).view(x.sum().long()), HOST),
         (lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged).sin().values(), SECOND),
         (torch.from_dlpack, SECOND),
-        (lambda x: torch.jit.trace(torch.nn.ReLU(), x.cpu())(x), SECOND),
+        pytest.param(
+            lambda x: torch.jit.trace(torch.nn.ReLU(), x.cpu())(x),
+            SECOND,
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         (lambda x: x.to("meta"), torch.device("meta")),
     ],
 )

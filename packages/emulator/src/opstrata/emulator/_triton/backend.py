@@ -38,8 +38,9 @@ def is_emulating() -> bool:
 
 
 def compiler_patches(triton: Triton) -> list[Patch]:
-    """`compile` looks both of these up in its own module at each call."""
+    """`compile` looks each of these up in its own module at each call."""
     make_backend = triton.compiler.make_backend
+    get_cache_key = triton.compiler.get_cache_key
     get_cache_manager = triton.compiler.get_cache_manager
 
     def make_emulated_backend(target: Any) -> Any:
@@ -47,11 +48,19 @@ def compiler_patches(triton: Triton) -> list[Patch]:
         real_class: Any = type(backend)
         return _emulated_backend(triton, real_class)(target) if is_emulating() else backend
 
+    def get_key_with_file(source: Any, *args: Any, **kwargs: Any) -> str:
+        """The IR names its source file, and Triton's key is the same for a copy of that file."""
+        key: str = get_cache_key(source, *args, **kwargs)
+        if is_emulating() and hasattr(source, "fn"):
+            return f"{key}-{source.fn.fn.__code__.co_filename}"
+        return key
+
     def get_own_cache_manager(key: str) -> Any:
         return _own_cache_manager(triton)(key) if is_emulating() else get_cache_manager(key)
 
     return [
         (triton.compiler, "make_backend", make_emulated_backend),
+        (triton.compiler, "get_cache_key", get_key_with_file),
         (triton.compiler, "get_cache_manager", get_own_cache_manager),
     ]
 
