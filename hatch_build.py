@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-PACKAGES = ("platforms", "kernel-signatures", "core-ops", "emulator", "kernels", "bench")
+PACKAGES = ("platforms", "kernel-signatures", "core-ops", "emulator", "verify", "kernels", "bench")
 EXTRAS = {"nvml": "platforms", "transformers": "kernels", "plots": "bench"}
 
 

@@ -28,6 +28,7 @@ MODULES = {
     "kernel-signatures": "signatures",
     "core-ops": "core",
     "emulator": "emulator",
+    "verify": "verify",
     "kernels": "kernels",
     "bench": "bench",
 }
@@ -36,8 +37,9 @@ BENEATH = {
     "kernel-signatures": [],
     "core-ops": ["platforms"],
     "emulator": ["platforms"],
+    "verify": ["platforms", "kernel-signatures", "core-ops", "emulator"],
     "kernels": ["platforms", "kernel-signatures", "core-ops"],
-    "bench": ["platforms", "kernel-signatures", "core-ops", "emulator", "kernels"],
+    "bench": ["platforms", "kernel-signatures", "core-ops", "emulator", "verify", "kernels"],
 }
 EXTRAS = {"platforms": "[nvml]", "kernels": "[transformers]", "bench": "[plots]"}
 TEST_TOOLS = ("pytest>=8", "pytest-xdist", "hypothesis", "hatchling>=1.27", "nvidia-ml-py")
@@ -198,16 +200,18 @@ def build(session: nox.Session) -> None:
         "import importlib.util, sys, opstrata.core;"
         "assert 'triton' not in sys.modules;"
         "assert not any(importlib.util.find_spec('opstrata.' + m)"
-        " for m in ('signatures', 'emulator', 'kernels', 'bench'))"
+        " for m in ('signatures', 'emulator', 'verify', 'kernels', 'bench'))"
     )
     emulator = [f"{git}#subdirectory=packages/{package}" for package in ("platforms", "emulator")]
     example = str(ROOT / "examples" / "emulated_launch.py")
+    verifier = [f"{git}#subdirectory=packages/{each}" for each in (*BENEATH["verify"], "verify")]
     from_wheels = ["--find-links", str(dist), str(next(dist.glob("opstrata-*.whl")))]
     for requirements, command in (
         (from_wheels, ["opstrata", "bench", "--json", "results.json"]),
         ([git], ["opstrata", "explain", "rms_norm"]),
         (pinned, ["python", "-c", alone]),
         (emulator, ["python", "-m", "opstrata.emulator", "--strict", example]),
+        (verifier, ["python", str(ROOT / "examples" / "stride_bug.py")]),
     ):
         with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
             environment = Path(outside, "env")

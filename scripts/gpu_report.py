@@ -29,14 +29,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import torch  # noqa: E402
 
-from opstrata.bench import Results, _files, verify  # noqa: E402
-from opstrata.bench._cases import Case, first_line  # noqa: E402
-from opstrata.bench._errors import UsageError  # noqa: E402
-from opstrata.bench._lookup import AnyOp, find_device, find_ops  # noqa: E402
-from opstrata.bench._measure import Lineup, measure  # noqa: E402
-from opstrata.bench._plan import Request, make_plan  # noqa: E402
+from opstrata.bench import Results, verify  # noqa: E402
+from opstrata.bench._lookup import find_ops  # noqa: E402
+from opstrata.bench._timing.measure import Lineup, measure  # noqa: E402
+from opstrata.bench._workloads.cases import TimedCase  # noqa: E402
+from opstrata.bench._workloads.plan import Request, make_plan  # noqa: E402
 from opstrata.emulator import is_emulated  # noqa: E402
 from opstrata.platforms import get_platform  # noqa: E402
+from opstrata.verify import _files  # noqa: E402
+from opstrata.verify._errors import UsageError, first_line  # noqa: E402
+from opstrata.verify._lookup import AnyOp, find_device  # noqa: E402
 
 # The sizes at which the kernels' speed is judged come first.
 TOKENS = (4096, 64, 1, 16384, 512, 256)
@@ -91,10 +93,10 @@ def without_pytest(ops: list[AnyOp], device: torch.device, seconds: float) -> di
     return outcomes
 
 
-def in_order(ops: list[AnyOp], device: torch.device) -> list[Case]:
+def in_order(ops: list[AnyOp], device: torch.device) -> list[TimedCase]:
     """Each op's most telling case, then each one's next, so that a cut falls evenly."""
 
-    def rank(case: Case) -> int:
+    def rank(case: TimedCase) -> int:
         return TOKENS.index(case.shape["tokens"]) if case.shape["tokens"] in TOKENS else len(TOKENS)
 
     queues = []

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opstrata import kernels
-from opstrata.bench._compile import compile_kernels
-from opstrata.bench._emulator import cross_compile
+from opstrata.bench._compile.building import compile_kernels
+from opstrata.bench._compile.emulator import cross_compile
 from opstrata.core import Op
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
 

@@ -5,10 +5,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from opstrata import kernels
-from opstrata.bench._verify import check_call
 from opstrata.core import Op
 from opstrata.platforms import get_platform
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
+from opstrata.verify._checks.one_call import check_call
 
 pytestmark = pytest.mark.gpu
 

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstrata import kernels
-from opstrata.bench._emulator import cross_compile, probing
-from opstrata.bench._verify import check_call
+from opstrata.bench._compile.emulator import cross_compile
 from opstrata.core import Op
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
+from opstrata.verify._checks.one_call import check_call
+from opstrata.verify._emulator import probing
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 ROW_WISE = [name for name, op in OPS.items() if "x" in op.signature.parameters]

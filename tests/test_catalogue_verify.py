@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from opstrata import kernels
-from opstrata.bench._verify import check_call, verify
 from opstrata.core import Op
 from opstrata.platforms import get_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
+from opstrata.verify import verify
+from opstrata.verify._checks.one_call import check_call
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 KERNELS = [(name, kernel) for name, op in OPS.items() for kernel in list(op.kernels)[:-1]]

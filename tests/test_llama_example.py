@@ -14,7 +14,7 @@ from torch._inductor import config, scheduler, utils
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from opstrata import kernels
-from opstrata.bench._emulator import probing
+from opstrata.verify._emulator import probing
 
 PATH = Path(__file__).parents[1] / "examples" / "llama.py"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

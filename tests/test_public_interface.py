@@ -18,7 +18,17 @@ from opstrata.emulator.__main__ import _parser as emulator_parser
 from opstrata.emulator.pytest_plugin import pytest_addoption
 
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
-MODULES = ["platforms", "signatures", "core", "kernels", "bench", "bench.pytest_plugin", "emulator"]
+MODULES = [
+    "platforms",
+    "signatures",
+    "core",
+    "kernels",
+    "bench",
+    "bench.pytest_plugin",
+    "emulator",
+    "verify",
+    "verify.pytest_plugin",
+]
 
 
 def parameters(function):

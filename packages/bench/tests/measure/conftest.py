@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from opstrata.bench import _measure
 from opstrata.bench._lookup import load_modules
-from opstrata.bench._timing import interleaved
+from opstrata.bench._timing import interleaved, measure
 from opstrata.bench.cli import main
 from opstrata.core import load_profile
 
@@ -37,7 +36,7 @@ def cli(capsys, tmp_path, monkeypatch, acme):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(interleaved, "_BATCH_SECONDS", 1e-5)
     monkeypatch.setattr(interleaved, "_MAX_ROUNDS", 5)
-    monkeypatch.setattr(_measure, "_compiled", lambda op: op.reference)
+    monkeypatch.setattr(measure, "_compiled", lambda op: op.reference)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
 
     def run(line, *more):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from opstrata.bench import Results
-from opstrata.bench._errors import UsageError
-from opstrata.bench._model import model_sizes
-from opstrata.bench._shapes import from_file, from_flags
+from opstrata.bench._workloads.model import model_sizes
+from opstrata.bench._workloads.shapes import from_file, from_flags
+from opstrata.verify._errors import UsageError
 
 KEYS = {"tokens": 1, "hidden": 1, "head_size": 1, "bias": False, "group": None}
 CLEAN = [{"tokens": 1, "hidden": 4096}, {"tokens": 512, "hidden": 576}]

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from opstrata.bench import benchmark
-from opstrata.bench._timing import Contender, graphs, interleaved
+from opstrata.bench._timing import graphs, interleaved
+from opstrata.bench._timing.interleaved import Contender
 from opstrata.emulator import emulate, is_emulated
 from opstrata.platforms import Platform
 

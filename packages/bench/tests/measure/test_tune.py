@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from opstrata.bench import Results, _files, _measure
-from opstrata.bench._ranks import Ranks
-from opstrata.bench._results import Timing
-from opstrata.bench._timing import Times
+from opstrata.bench import Results
+from opstrata.bench._results.records import Timing
+from opstrata.bench._timing import measure as _measure
+from opstrata.bench._timing.interleaved import Times
+from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune import run as tuning
 from opstrata.bench._tune.journal import Journal
 from opstrata.core import get_op, load_profile
+from opstrata.verify import _files
 
 verify_once = functools.cache(tuning.verify)
 

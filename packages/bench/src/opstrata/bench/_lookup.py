@@ -1,60 +1,44 @@
-"""From the names that users type to ops, kernels, dtypes, devices and generators."""
+"""Import what a command line names: modules, files, and the objects in them."""
 
+import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import torch
-
 import opstrata.kernels  # noqa: F401  (registers the catalogue)
-from opstrata.bench._errors import UsageError, unknown
-from opstrata.core import Kernel, Op, registered_ops
-from opstrata.signatures import (
-    FormatSignature,
-    InputGenerator,
-    get_benchmark_shapes,
-    get_input_generator,
-    get_standard_shapes,
-)
-
-AnyOp = Op[..., Any]
-
-_DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-    "float64": torch.float64,
-}
-_DTYPE_ALIASES = {
-    **{"bf16": "bfloat16", "fp16": "float16", "half": "float16"},
-    **{"fp32": "float32", "float": "float32", "fp64": "float64", "double": "float64"},
-}
+from opstrata.core import registered_ops
+from opstrata.verify._errors import UsageError, unknown
+from opstrata.verify._lookup import AnyOp, find_op
 
 
-def load_modules(targets: Iterable[str]) -> None:
+def load_modules(targets: Iterable[str]) -> list[ModuleType]:
     """Import each module name or Python file, so that its ops and kernels are registered."""
-    for target in targets:
-        path = Path(target)
-        is_file = path.suffix == ".py" or path.is_file()
-        if is_file and not path.is_file():
-            raise UsageError(f"--load: there is no file {target}")
-        folder = str(path.resolve().parent if is_file else Path.cwd())
-        if folder not in sys.path:
-            sys.path.append(folder)
-        try:
-            _import_file(path.resolve()) if is_file else importlib.import_module(target)
-        except Exception as error:
-            raise UsageError(f"--load {target}: {type(error).__name__}: {error}") from error
+    return [_load(target, f"--load {target}") for target in targets]
 
 
-def _import_file(path: Path) -> None:
+def _load(target: str, what: str) -> ModuleType:
+    path = Path(target)
+    is_file = path.suffix == ".py" or path.is_file()
+    if is_file and not path.is_file():
+        raise UsageError(f"{what}: there is no file {target}")
+    folder = str(path.resolve().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        return _import_file(path.resolve()) if is_file else importlib.import_module(target)
+    except Exception as error:
+        raise UsageError(f"{what}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
     name = path.stem
     while name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == str(path):
-            return
+            return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
@@ -66,94 +50,36 @@ def _import_file(path: Path) -> None:
     except BaseException:
         del sys.modules[name]
         raise
+    return module
 
 
-def short_name(op_name: str) -> str:
-    return op_name.removeprefix("opstrata::")
+def names_an_object(text: str) -> bool:
+    """As "kernels.py:launcher" does, and the op "acme::scale" does not."""
+    return ":" in text and "::" not in text
 
 
-def find_op(name: str | AnyOp) -> AnyOp:
-    """By full name, or by bare name: the catalogue's op, else the only one called so."""
-    if isinstance(name, Op):
-        return name
-    if not isinstance(name, str):
-        raise UsageError(f"expected an @op or its name, got {name!r}")
-    ops = {op.name: op for op in registered_ops()}
-    if found := ops.get(name) or ops.get(f"opstrata::{name}"):
-        return found
-    matches = [full for full in ops if full.endswith(f"::{name}")]
-    if len(matches) > 1:
-        raise UsageError(f"the op {name!r} could be {' or '.join(matches)}; give its full name")
-    if not matches:
-        raise unknown("op", name, ops if "::" in name else map(short_name, ops))
-    return ops[matches[0]]
+def module_of(text: str) -> ModuleType:
+    """The module of "file.py:name" or "package.module:name"."""
+    return _load(text.rpartition(":")[0], text)
+
+
+def find_object(text: str, modules: Sequence[ModuleType] = ()) -> Any:
+    """What "file.py:name" or "package.module:name" names, or a bare name in these modules."""
+    if names_an_object(text):
+        modules = [module_of(text)]
+    first, *rest = text.rpartition(":")[2].split(".")
+    for module in modules:
+        if hasattr(module, first):
+            try:
+                return functools.reduce(getattr, rest, getattr(module, first))
+            except AttributeError as error:
+                raise UsageError(f"{text}: {error}") from None
+    if not modules:
+        raise UsageError(f"there is nowhere to look for {text!r}; write it as FILE.py:{text}")
+    public = [name for module in modules for name in vars(module) if not name.startswith("__")]
+    raise unknown("name", first, public)
 
 
 def find_ops(names: Iterable[str] | None) -> list[AnyOp]:
     """The named ops, or all of them when none is named."""
     return list(dict.fromkeys(map(find_op, names or ()))) or registered_ops()
-
-
-def find_kernel(op: AnyOp, name: str) -> Kernel:
-    if name not in op.kernels:
-        raise unknown(f"{short_name(op.name)} kernel", name, op.kernels)
-    return op.kernels[name]
-
-
-def find_dtype(name: str | torch.dtype) -> torch.dtype:
-    if isinstance(name, torch.dtype):
-        return name
-    key = str(name).strip().lower().removeprefix("torch.")
-    key = _DTYPE_ALIASES.get(key, key)
-    if key not in _DTYPES:
-        raise unknown("dtype", str(name), [*_DTYPES, "bf16", "fp16", "fp32"])
-    return _DTYPES[key]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def find_device(name: str | torch.device | None) -> torch.device:
-    """The named device, if it is here; by default the accelerator, and else the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name is None:
-        return accelerator or torch.device("cpu")
-    here = ["cpu"]
-    if accelerator is not None:
-        count = torch.accelerator.device_count()
-        here += [accelerator.type, *(f"{accelerator.type}:{index}" for index in range(count))]
-    if str(name) not in here:
-        raise UsageError(f"there is no device {str(name)!r} here; choose from {', '.join(here)}")
-    return torch.device(name)
-
-
-def generator_for(
-    op: AnyOp,
-    dtype: torch.dtype,
-    device: torch.device | str,
-    *,
-    format_signature: FormatSignature | None = None,
-    seed: int = 42,
-) -> InputGenerator:
-    family, mode = op.name.split("::")
-    try:
-        return get_input_generator(
-            family, mode, dtype, {}, format_signature=format_signature, device=device, seed=seed
-        )
-    except KeyError:
-        raise UsageError(
-            f"{op.name} has no input generator; register one with "
-            f"set_input_generator({family!r}, {mode!r}, YourGenerator)"
-        ) from None
-
-
-def shapes_for(op: AnyOp, benchmark: bool = False) -> list[dict[str, Any]]:
-    family, mode = op.name.split("::")
-    try:
-        return (get_benchmark_shapes if benchmark else get_standard_shapes)(family, mode)
-    except KeyError:
-        raise UsageError(
-            f"{op.name} has no shapes; register some with "
-            f"set_standard_shapes({family!r}, {mode!r}, [{{...}}])"
-        ) from None

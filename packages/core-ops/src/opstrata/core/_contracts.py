@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opstrata.core import _definition, _torch
+from opstrata.core._breaches import InputSnapshot, aliases, differences, stride_differences
 from opstrata.core._definition import Definition
 from opstrata.core._results import settle, tensors_in
 from opstrata.core._watching import watching
@@ -29,101 +30,71 @@ def check_contracts() -> AbstractContextManager[None]:
 
 
 def _check(definition: Definition, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-    spec = definition.spec
-    inputs = [
-        (name, tensor)
-        for name, value in arguments.items()
-        for tensor in tensors_in([value])
-        if tensor.layout is torch.strided
-    ]
+    kept, written = _inputs(definition, arguments)
     # Comparing values synchronises, which the capture of a CUDA graph forbids.
-    if any(t.is_cuda for _, t in inputs) and torch.cuda.is_current_stream_capturing():
+    is_on_gpu = any(tensor.is_cuda for tensor in (*kept.values(), *written))
+    if is_on_gpu and torch.cuda.is_current_stream_capturing():
         return run()
-    written = [tensor for name, tensor in inputs if name in spec.schema.mutated]
-    kept = [
-        (name, t, t.stride(), _bits(t)) for name, t in inputs if name not in spec.schema.mutated
-    ]
-    has_fake = spec.fake is not None and bool(spec.schema.results)
-    expected = unfaked = None
-    try:
-        expected = definition.expected(arguments) if has_fake else None
-    except Exception as error:
-        has_fake = False
-        # A reference that cannot be traced is no fault in an eager program.
-        is_reference = getattr(spec.fake, "__wrapped__", None) is spec.function
-        unfaked = None if is_reference else error
-
-    def breaches(result: Any) -> Iterator[str]:
-        for name, tensor, strides, before in kept:
-            if tensor.stride() != strides or _changed(tensor, before, written):
-                yield f"changed {name!r} without declaring it; add it to mutates_args"
-        for output in tensors_in([result]):
-            for name, tensor, _, _ in kept:
-                shared = [t for t in (tensor, *written) if _torch.shares_storage(output, t)]
-                if len(shared) == 1 and shared[0] is tensor and output.numel():
-                    yield f"returned an alias of {name!r}; return a new tensor, such as a .clone()"
-        if unfaked is not None:
-            yield f"served a call for which its fake raises {unfaked!r}; mend the fake"
-        if has_fake:
-            settled = settle(definition.name, spec.schema, spec.contiguous, result, written)
-            for difference in _differences(settled, expected):
-                yield f"returned {difference}; make the fake and the kernel agree"
-
+    snapshot = InputSnapshot(kept, written)
+    expected = _ask_fake(definition, arguments)
     result = run()
-    for breach in breaches(result):
-        raise ContractError(f"{definition.name} {breach}")
+
+    for breach in snapshot.changes():
+        raise ContractError(f"{definition.name} {breach.message}; add it to mutates_args")
+    for output in tensors_in([result]):
+        if any(_torch.shares_storage(output, tensor) for tensor in written):
+            continue
+        for breach in aliases(output, kept):
+            raise ContractError(
+                f"{definition.name} {breach.message}; return a new tensor, such as a .clone()"
+            )
+    if isinstance(expected, Exception):
+        raise ContractError(
+            f"{definition.name} served a call for which its fake raises {expected!r}; mend the fake"
+        )
+    if expected is not None:
+        spec = definition.spec
+        settled = settle(definition.name, spec.schema, spec.contiguous, result, written)
+        for message in _disagreements(list(tensors_in([settled])), expected):
+            raise ContractError(f"{definition.name} {message}; make the fake and the kernel agree")
     return result
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """A copy in which NaN equals NaN, with one more dimension for each element's bytes."""
-    values = tensor.detach().resolve_conj().resolve_neg().unsqueeze(-1)
-    return (
-        torch.empty_like(values, memory_format=torch.contiguous_format)
-        .copy_(values)
-        .view(torch.uint8)
-    )
+def _inputs(
+    definition: Definition, arguments: dict[str, Any]
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The tensors that the op must leave alone, by name, and those that it may write."""
+    kept, written = {}, []
+    for name, value in arguments.items():
+        for index, tensor in enumerate(tensors_in([value])):
+            if tensor.layout is not torch.strided:
+                continue
+            if name in definition.spec.schema.mutated:
+                written.append(tensor)
+            else:
+                kept[name if tensor is value else f"{name}[{index}]"] = tensor
+    return kept, written
 
 
-def _changed(tensor: Tensor, before: Tensor, written: list[Tensor]) -> bool:
-    after = _bits(tensor)
-    if after.shape != before.shape:
-        return True
-    changed = after != before
-    # An argument may overlap one that is declared mutable, as in add(x, y, out=x).
-    if neighbours := [other for other in written if _torch.shares_storage(tensor, other)]:
-        declared = tensor.new_zeros(tensor.untyped_storage().nbytes(), dtype=torch.bool)
-        for other in neighbours:
-            _bytes_of(other, declared).fill_(True)
-        changed &= ~_bytes_of(tensor, declared)
-    return bool(changed.any())
+def _ask_fake(definition: Definition, arguments: dict[str, Any]) -> list[Tensor] | Exception | None:
+    """The tensors that the fake returns, or its error, or None if there is nothing to ask."""
+    spec = definition.spec
+    if spec.fake is None or not spec.schema.results:
+        return None
+    try:
+        return list(tensors_in([definition.expected(arguments)]))
+    except Exception as error:
+        # A reference that cannot be traced is no fault in an eager program.
+        is_reference = getattr(spec.fake, "__wrapped__", None) is spec.function
+        return None if is_reference else error
 
 
-def _bytes_of(tensor: Tensor, storage: Tensor) -> Tensor:
-    size = tensor.element_size()
-    strides = [stride * size for stride in tensor.stride()]
-    return storage.as_strided((*tensor.shape, size), (*strides, 1), tensor.storage_offset() * size)
-
-
-def _differences(result: Any, expected: Any) -> Iterator[str]:
-    reals, fakes = list(tensors_in([result])), list(tensors_in([expected]))
+def _disagreements(reals: list[Tensor], fakes: list[Tensor]) -> Iterator[str]:
     if len(reals) != len(fakes):
-        yield f"{len(reals)} tensors where its fake returns {len(fakes)}"
+        yield f"returned {len(reals)} tensors where its fake returns {len(fakes)}"
     for real, fake in zip(reals, fakes, strict=False):
-        # A size that depends on the data is symbolic in the fake, and matches any.
-        known = [i for i, size in enumerate(fake.shape) if isinstance(size, int)]
-        if real.dtype != fake.dtype:
-            yield f"dtype {real.dtype} where its fake says {fake.dtype}"
-        elif real.device != fake.device:
-            yield f"device {real.device} where its fake says {fake.device}"
-        elif real.dim() != fake.dim() or any(real.shape[i] != fake.shape[i] for i in known):
-            yield f"shape {tuple(real.shape)} where its fake says {tuple(fake.shape)}"
-        elif (
-            len(known) == real.dim()
-            and real.numel()
-            and any(real.shape[i] > 1 and real.stride(i) != fake.stride(i) for i in known)
-        ):
-            yield f"strides {real.stride()} where its fake says {fake.stride()}"
+        yield from (breach.message for breach in differences(real, fake, "its fake"))
+        yield from (breach.message for breach in stride_differences(real, fake))
 
 
 if os.environ.get("OPSTRATA_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off"):

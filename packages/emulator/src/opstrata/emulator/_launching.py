@@ -13,11 +13,13 @@ from opstrata.emulator._engine.binding import Settings
 from opstrata.emulator._engine.kernel import Kernel
 from opstrata.emulator._findings import Hazard, Kind
 from opstrata.emulator._lowering.dataflow import ANYWHERE
-from opstrata.emulator._session import Launch, OverBudget, Session
+from opstrata.emulator._session import KernelRun, Launch, OverBudget, Session
 
 # Kernels from several threads run one at a time, so that atomics are atomic among them too.
 _running = threading.RLock()
 _work_in_process = [0]
+_SAMPLED_PROGRAMS = 5  # On each axis. See `sampled_id` in launch.cpp.
+_WORK_TO_START = 1_000_000  # What Python spends on a launch, which matters if only a sample runs.
 
 
 def work_done() -> int:
@@ -31,6 +33,7 @@ def run_launch(
     barriers: BarrierCheck,
     launch: Launch,
     arguments: Sequence[int | View],
+    storages_used: object,
 ) -> None:
     """Raises KernelFault, once the hazards that came before the fault have been listed."""
     platform, probe = session.gpu.platform, session.probe
@@ -39,14 +42,22 @@ def run_launch(
     session.gpu.launches.append(launch)
     if min(launch.grid) <= 0:
         return
+    grid: Sequence[int] = launch.grid
+    if probe.samples_grids:
+        grid = [min(size, _SAMPLED_PROGRAMS) for size in grid]
+        session.work += _WORK_TO_START
 
     def on_work(done: int, ahead: float | None) -> None:
         session.work += done
         _work_in_process[0] += done
-        if ahead is not None and session.work + ahead > probe.budget:
+        if ahead is None:
+            return
+        # The first programs of a sample matter most, so they run even if the rest will not.
+        expected = session.work if probe.samples_grids else session.work + ahead
+        if expected > probe.budget:
             raise OverBudget
 
-    if session.work + math.prod(launch.grid) * len(kernel.instructions) > probe.budget:
+    if session.work + math.prod(grid) * len(kernel.instructions) > probe.budget:
         raise OverBudget
     # Held until the launch ends, so that none is freed under it.
     reachable = storages.reachable_from_gpu() if ANYWHERE in kernel.uses else []
@@ -55,7 +66,10 @@ def run_launch(
         others += [views[0].allocation for views in probe.bounds.values()]
     memory = AddressSpace(arguments, kernel.uses, others)
     settings = Settings(
-        grid=launch.grid,
+        grid=tuple(grid),
+        full_grid=launch.grid,
+        is_sampled=probe.samples_grids,
+        logs_stores=probe.keeps_runs,
         resident_programs=_gpu.resident_programs(platform, kernel.target.warps),
         multiprocessors=_gpu.multiprocessors(platform),
         has_signals=memory.has_signals,
@@ -66,6 +80,8 @@ def run_launch(
     )
     with _running:
         outcome = kernel.run(settings, memory, on_work)
+    if probe.keeps_runs:
+        session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
     session.bytes_requested += outcome.bytes_requested
     session.bytes_moved += outcome.bytes_moved
 

@@ -12,6 +12,8 @@ from opstrata.emulator._findings import Hazard, KernelFault, Kind, Unsupported
 if TYPE_CHECKING:
     from opstrata.emulator._device.runtime import Runtime
     from opstrata.emulator._engine.address_space import View
+    from opstrata.emulator._engine.kernel import Kernel
+    from opstrata.emulator._engine.stores import StoreLog
     from opstrata.platforms import Platform
 
 
@@ -56,6 +58,11 @@ class Probe:
             other storage may be touched anywhere. None holds each pointer to its own tensor.
         budget: More work than this raises OverBudget.
         config: Which one of an autotuner's configs runs, afresh at each launch. None tries each.
+        counts_bytes: Add up the traffic, in the session's `bytes_requested` and `bytes_moved`.
+        has_exact_dots: `tl.dot` has neither tf32 nor Hopper's short fp8 sums.
+        has_nan_for_undefined: A masked load with no `other=` gives NaN, and not zero.
+        keeps_runs: List each launch in the session's `runs`, which keeps its tensors alive.
+        samples_grids: Run only a few programs of each launch, the last ones first.
     """
 
     bounds: "Mapping[int, list[View]] | None" = None
@@ -64,6 +71,17 @@ class Probe:
     counts_bytes: bool = False
     has_exact_dots: bool = False
     has_nan_for_undefined: bool = False
+    keeps_runs: bool = False
+    samples_grids: bool = False
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    """One launch in detail. Two launches have the same `kernel` unless Triton compiled anew."""
+
+    kernel: "Kernel"
+    stores: "StoreLog"
+    memory: object  # The tensors' storages, so that no later tensor gets their addresses.
 
 
 @dataclass
@@ -81,6 +99,7 @@ class Session:
     probe: Probe = Probe()
     unsupported: list[Unsupported] = field(default_factory=list)
     gap_log: Path | None = None
+    runs: list[KernelRun] = field(default_factory=list)
     work: int = 0
     bytes_requested: int = 0
     bytes_moved: int = 0

@@ -1,16 +1,1 @@
-"""Time several contenders against each other."""
-
-import torch
-
-from opstrata.bench._timing import graphs, interleaved
-from opstrata.bench._timing.interleaved import Contender, Times
-
-__all__ = ["Contender", "Times", "time_contenders"]
-
-
-def time_contenders(
-    contenders: list[Contender], arguments: interleaved.Arguments, moved: int, device: torch.device
-) -> Times:
-    """`moved` is the number of bytes that one call must read and write."""
-    method = graphs if device.type == "cuda" else interleaved
-    return method.time_contenders(contenders, arguments, moved, device)  # type: ignore[no-any-return]
+"""Check the contenders of each case, and time those that are right."""

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opstrata.bench._arguments import duplicate, tensors_in
-from opstrata.bench._cuda_graph import capturing
-from opstrata.bench._results import Timing
+from opstrata.bench._results.records import Timing
 from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
 from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
+from opstrata.verify._cuda_graph import capturing
+from opstrata.verify._tensors import copies_of, tensors_in
 
 _SECONDS_EACH = 0.05
 
@@ -42,7 +42,7 @@ def time_contenders(
         copy_gbps, cache_bytes = _copy_bandwidth(device, effort.most_bytes), _cache_bytes(device)
         held = max(moved, sum(tensor.nbytes for tensor in tensors_in(arguments)), 1)
         count = min(-(-4 * cache_bytes // held), effort.most_sets)
-        sets = [duplicate(arguments) for _ in range(count)]
+        sets = [copies_of(arguments) for _ in range(count)]
         # Reading leaves no dirty lines for the timed kernels to write back.
         flush = torch.zeros(
             min(cache_bytes, effort.most_bytes), dtype=torch.float32, device=device

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._arguments import duplicate
-from opstrata.bench._results import Timing
+from opstrata.bench._results.records import Timing
+from opstrata.verify._tensors import copies_of
 
 Arguments = Mapping[str, Any]
 # Takes one sample, and returns its microseconds for each call.
@@ -59,7 +59,7 @@ def time_contenders(
     wait = (
         (lambda: None) if device.type == "cpu" else partial(torch.accelerator.synchronize, device)
     )
-    placements = [duplicate(arguments) for _ in range(_PLACEMENTS)]
+    placements = [copies_of(arguments) for _ in range(_PLACEMENTS)]
     samplers = [sampler([c.bind(each) for each in placements], c.context, wait) for c in contenders]
     source = torch.ones(max(moved // 8, 1), dtype=torch.int32, device=device)
     # In cache, and enough for every thread, so that it shows a neighbour on any core.

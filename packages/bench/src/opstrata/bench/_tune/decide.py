@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from opstrata.bench._lookup import AnyOp
-from opstrata.bench._results import CaseResult, Timing
+from opstrata.bench._results.records import CaseResult, Timing
+from opstrata.verify._lookup import AnyOp
 
 # A gain below this would not survive the next run, whatever this one's spread.
 _LEAST_GAIN = 0.05

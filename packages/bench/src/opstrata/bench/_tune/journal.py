@@ -6,12 +6,12 @@ import inspect
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from opstrata.bench import _files
-from opstrata.bench._errors import UsageError
-from opstrata.bench._lookup import AnyOp
-from opstrata.bench._ranks import Ranks
-from opstrata.bench._records import read_record
-from opstrata.bench._results import CaseResult
+from opstrata.bench._results.records import CaseResult
+from opstrata.bench._timing.ranks import Ranks
+from opstrata.verify import _files
+from opstrata.verify._errors import UsageError
+from opstrata.verify._lookup import AnyOp
+from opstrata.verify._records import read_record
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from opstrata.bench import _files
-from opstrata.bench._benchmark import Progress
-from opstrata.bench._cases import Case, count_tokens, has_inputs
-from opstrata.bench._lookup import dtype_name
-from opstrata.bench._measure import Lineup, measure
-from opstrata.bench._plan import Plan
-from opstrata.bench._ranks import Ranks
-from opstrata.bench._results import CaseResult, Results
+from opstrata.bench._results.records import CaseResult, Row
+from opstrata.bench._results.results import Results
+from opstrata.bench._timing.benchmark import Progress
+from opstrata.bench._timing.measure import Lineup, measure
+from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.decide import Decision, Format, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
-from opstrata.bench._verify import verify
+from opstrata.bench._workloads.cases import TimedCase, count_tokens
+from opstrata.bench._workloads.plan import Plan
+from opstrata.verify import _files, verify
+from opstrata.verify._lookup import has_generator
+from opstrata.verify._report.records import why_not_checked
+from opstrata.verify._text import dtype_name
 
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
+_NOT_CHECKED = "not checked: "  # Starts a verdict that is no failure. Journals hold these as text.
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,13 @@ def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> 
     journal = Journal(profile, ranks)
     digests = {op: code_digest(op) for op in {case.op for case in plan.cases}}
 
-    def key(case: Case) -> str:
+    def key(case: TimedCase) -> str:
         return f"{case} {digests[case.op]}"
 
-    def verdict(case: Case, kernel: str) -> str:
+    def verdict(case: TimedCase, kernel: str) -> str:
         name = f"{case.op.name} {kernel} {dtype_name(case.dtype)} {digests[case.op]}"
         if name not in journal.verdicts:
-            journal.verdicts[name] = _first_failure(case, kernel, ranks.device)
+            journal.verdicts[name] = _objection(case, kernel, ranks.device)
         return journal.verdicts[name]
 
     todo = [case for case in plan.cases if key(case) not in journal.cases]
@@ -64,25 +68,39 @@ def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> 
     return Tuning(decisions, measured, len(plan.cases) - len(todo))
 
 
-def _measure(case: Case, device: torch.device, verdict: Callable[[Case, str], str]) -> CaseResult:
-    lineup = Lineup(
-        list(case.op.kernels), baselines=False, veto=lambda kernel: verdict(case, kernel) or None
-    )
-    return measure(case, device, lineup)
+def _measure(
+    case: TimedCase, device: torch.device, verdict: Callable[[TimedCase, str], str]
+) -> CaseResult:
+    def veto(kernel: str) -> Row | None:
+        if not (reason := verdict(case, kernel)):
+            return None
+        status: Literal["skipped", "wrong"] = "wrong"
+        if reason.startswith(_NOT_CHECKED):
+            status = "skipped"
+        return Row(kernel, "kernel", status, reason)
+
+    return measure(case, device, Lineup(list(case.op.kernels), baselines=False, veto=veto))
 
 
-def _first_failure(case: Case, kernel: str, device: torch.device) -> str:
-    """A profile sends shapes to its winner that were never timed, so it must pass hard inputs."""
+def _objection(case: TimedCase, kernel: str, device: torch.device) -> str:
+    """A profile sends shapes to its winner that were never timed, so it must pass hard inputs.
+
+    Returns:
+        Why the kernel may not win, or "" if it passed.
+    """
     with torch.inference_mode(False):
-        if has_inputs(case.op):
+        if has_generator(case.op):
             dtype = case.dtype if case.dtype in _PLAIN else None
-            report = verify(case.op, kernel, dtype=dtype, device=device)
+            report = verify(case.op, kernel, dtype=dtype, device=device, progress=False)
         else:
-            report = verify(case.op, kernel, example=case.arguments(device), device=device)
-    return next((f"{f.message} (again: {f.command})" for f in report.failures), "")
+            example = case.arguments(device)
+            report = verify(case.op, kernel, example=example, device=device, progress=False)
+    for failure in report.failures:
+        return f"{failure.message} (again: {failure.command})"
+    return "" if report.ok else _NOT_CHECKED + why_not_checked(report.results)
 
 
-def _format(case: Case, device: torch.device) -> Format:
+def _format(case: TimedCase, device: torch.device) -> Format:
     arguments = case.outline[0] if case.outline else case.arguments(device)
     dtypes = [(name, dtype_name(a.dtype)) for name, a in arguments.items() if isinstance(a, Tensor)]
     counted = count_tokens(case, arguments)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli import _bench, _compare, _compile, _inspect, _tune, _verify
 from opstrata.bench.cli._shared import errors
+from opstrata.verify._errors import UsageError
 
 app = typer.Typer(
     help="Verify, benchmark and tune torch kernels.",

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli import _measuring as options
 from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console
+from opstrata.verify._errors import UsageError
 
 Html = Annotated[Path | None, typer.Option("--html", metavar="PATH", help="Save a page of charts.")]
 Csv = Annotated[Path | None, typer.Option("--csv", metavar="PATH", help="Save the table as CSV.")]
@@ -43,12 +43,12 @@ def bench(
 
     With no ops or shapes, a CPU takes a short tour of four ops.
     """
-    from opstrata.bench._benchmark import run_plan
-    from opstrata.bench._files import write_text
-    from opstrata.bench._measure import Lineup
-    from opstrata.bench._plan import make_plan
-    from opstrata.bench._ranks import join_ranks
-    from opstrata.bench._render import page, tables
+    from opstrata.bench._results import page, tables
+    from opstrata.bench._timing.benchmark import run_plan
+    from opstrata.bench._timing.measure import Lineup
+    from opstrata.bench._timing.ranks import join_ranks
+    from opstrata.bench._workloads.plan import make_plan
+    from opstrata.verify._files import write_text
 
     inputs = [shapes, workload, model, *(load or ())]
     options.check_outputs([json, html, csv, markdown], inputs)
@@ -95,9 +95,9 @@ def bench(
 
 
 def _print_dispatch(json: Path | None) -> None:
-    from opstrata.bench import _files
-    from opstrata.bench._dispatch import BASELINE, measure_dispatch
-    from opstrata.bench._render.terminal import aligned
+    from opstrata.bench._results.terminal import aligned
+    from opstrata.bench._timing.dispatch import BASELINE, measure_dispatch
+    from opstrata.verify import _files
 
     costs = measure_dispatch()
     first = [cost for cost in costs if cost.route == BASELINE]

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli._measuring import check_outputs
 from opstrata.bench.cli._shared import Json, console, errors
+from opstrata.verify._errors import UsageError
 
 Threshold = Annotated[
     float, typer.Option("--threshold", metavar="PERCENT", help="The slowdown that is tolerated.")
@@ -22,16 +22,16 @@ def compare(
     json: Json = None,
 ) -> None:
     """Fail if a kernel became wrong, or slower beyond both the threshold and the noise."""
-    from opstrata.bench import _compare, _files
-    from opstrata.bench._lookup import short_name
-    from opstrata.bench._render.cells import plain
-    from opstrata.bench._results import Results
+    from opstrata.bench._results.compare import compare as compare_runs
+    from opstrata.bench._results.results import Results
+    from opstrata.verify import _files
+    from opstrata.verify._text import plain, short_name
 
     if not 0 <= threshold < 1e6:
         raise UsageError(f"--threshold is a percentage of 0 or more, such as 10; got {threshold}")
     check_outputs([json], [old, new])
     before, after = Results.load(old), Results.load(new)
-    found = _compare.compare(before, after, threshold / 100)
+    found = compare_runs(before, after, threshold / 100)
     nothing = ["the two runs have no timed kernel in common"] * (not found.compared)
     for warning in (*found.warnings, *nothing):
         errors.print(f"warning: {plain(warning)}", soft_wrap=True)

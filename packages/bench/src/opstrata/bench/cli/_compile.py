@@ -6,11 +6,21 @@ from typing import Annotated
 import typer
 
 from opstrata.bench.cli._measuring import Shape, check_outputs
-from opstrata.bench.cli._shared import Dtypes, Json, Kernels, Load, Ops, console
+from opstrata.bench.cli._shared import (
+    Dtypes,
+    Example,
+    Json,
+    Kernels,
+    Load,
+    OpsOrFunctions,
+    console,
+    files_named,
+)
 
 
 def compile_(
-    ops: Ops = None,
+    ops: OpsOrFunctions = None,
+    example: Example = None,
     target: Annotated[
         list[str] | None,
         typer.Option(
@@ -28,20 +38,21 @@ def compile_(
     """Build Triton kernels for a GPU that is not here, and report what they use of it."""
     os.environ.pop("TRITON_INTERPRET", None)  # With it set, triton.jit cannot compile.
 
-    from opstrata.bench import _lookup, _shapes
-    from opstrata.bench._cases import has_inputs, shape_keys
-    from opstrata.bench._compile import Build, CompileReport, compile_kernels, find_target
-    from opstrata.bench._verify._request import chosen_kernels, chosen_ops
+    from opstrata.bench._compile.building import compile_job, find_target, keys_of
+    from opstrata.bench._compile.report import Build, CompileReport
+    from opstrata.bench._jobs import JobNames, has_inputs
+    from opstrata.bench._workloads.shapes import from_flags
 
-    check_outputs([json], load or ())
+    check_outputs([json], [*(load or ()), *files_named(*ops or (), example)])
     targets = list(dict.fromkeys(map(find_target, target or ["sm_90"])))
-    dtypes = list(dict.fromkeys(map(_lookup.find_dtype, dtype or ())))
-    _lookup.load_modules(load or ())
-    chosen = [op for op in chosen_ops(ops or (), bool(load)) if ops or has_inputs(op)]
-    shapes = _shapes.from_flags(shape, shape_keys(chosen)) if shape else None
+    names = JobNames(ops or (), load or (), kernel or (), dtype or (), example, device="cpu")
+    jobs = [job for job in names.jobs() if ops or has_inputs(job)]
+    shapes = None
+    if shape:
+        shapes = from_flags(shape, {k: v for job in jobs for k, v in keys_of(job).items()})
     builds: list[Build] = []
-    for op, each in chosen_kernels(chosen, kernel or ()):
-        own = compile_kernels(op, each.name, targets=targets, shapes=shapes, dtypes=dtypes)
+    for job in jobs:
+        own = compile_job(job, targets, shapes)
         builds += own.builds
         console.print(own.table(), end="\n\n", soft_wrap=True)
     report = CompileReport(tuple(builds))

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli import _measuring as options
 from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console
+from opstrata.verify._errors import UsageError
 
 Platform = Annotated[
     str | None,
@@ -23,10 +23,10 @@ Profile = Annotated[
 
 def info(device: Device = None, json: Json = None) -> None:
     """Show the hardware, the versions and the settings that opstrata sees."""
-    from opstrata.bench import _files
-    from opstrata.bench._lookup import find_device
-    from opstrata.bench._render.cells import plain
-    from opstrata.bench._render.terminal import aligned
+    from opstrata.bench._results.terminal import aligned
+    from opstrata.verify import _files
+    from opstrata.verify._lookup import find_device
+    from opstrata.verify._text import plain
 
     hardware = _files.hardware(find_device(device))
     compiler = shutil.which(os.environ.get("CXX", "g++"))
@@ -49,17 +49,18 @@ def info(device: Device = None, json: Json = None) -> None:
 
 def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
     """List the ops, their kernels from the highest priority down, and their shape keys."""
-    from opstrata.bench import _files
-    from opstrata.bench._cases import has_inputs, shape_keys
-    from opstrata.bench._lookup import find_ops, load_modules, short_name
-    from opstrata.bench._render.cells import plain
-    from opstrata.bench._render.terminal import aligned
+    from opstrata.bench._lookup import find_ops, load_modules
+    from opstrata.bench._results.terminal import aligned
+    from opstrata.bench._workloads.cases import shape_keys
+    from opstrata.verify import _files
+    from opstrata.verify._lookup import has_generator
+    from opstrata.verify._text import plain, short_name
 
     options.check_outputs([json], load or ())
     load_modules(load or ())
     listed, rows = [], [["op", "kernels", "shape keys"]]
     for op in find_ops(ops):
-        keys, schema = list(shape_keys([op])) if has_inputs(op) else [], str(op.signature)
+        keys, schema = list(shape_keys([op])) if has_generator(op) else [], str(op.signature)
         listed.append({"op": op.name, "signature": schema, "kernels": [*op.kernels], "keys": keys})
         rows.append(
             [short_name(op.name), plain(" ".join(op.kernels)), plain(" ".join(keys) or "-")]
@@ -83,14 +84,14 @@ def explain(
     """Show which kernel a call would run, and why each other one would not."""
     import torch
 
-    from opstrata.bench import _files
-    from opstrata.bench._cases import from_shapes
-    from opstrata.bench._lookup import find_device
-    from opstrata.bench._memory import too_large
-    from opstrata.bench._plan import ops_with_inputs
-    from opstrata.bench._render.cells import plain
+    from opstrata.bench._workloads.cases import from_shapes
+    from opstrata.bench._workloads.memory import too_large
+    from opstrata.bench._workloads.plan import ops_with_inputs
     from opstrata.core import load_profile
     from opstrata.platforms import use_platform
+    from opstrata.verify import _files
+    from opstrata.verify._lookup import find_device
+    from opstrata.verify._text import plain
 
     options.check_outputs([json], [profile, model, *(load or ())])
     request = options.Choices(ops, load, None, dtypes, model, shape).parse()

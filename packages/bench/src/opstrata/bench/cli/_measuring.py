@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli._shared import errors
+from opstrata.verify._errors import UsageError
 
 if TYPE_CHECKING:
-    from opstrata.bench._cases import Case
-    from opstrata.bench._plan import Request
+    from opstrata.bench._workloads.cases import TimedCase
+    from opstrata.bench._workloads.plan import Request
 
 Model = Annotated[
     str | None,
@@ -50,26 +50,29 @@ class Choices:
     everything: bool = False
 
     def parse(self) -> Request:
-        from opstrata.bench import _lookup, _plan, _shapes
-        from opstrata.bench._cases import shape_keys
-        from opstrata.bench._model import model_sizes
-        from opstrata.bench._workload import Workload
+        from opstrata.bench import _lookup
+        from opstrata.bench._workloads.cases import shape_keys
+        from opstrata.bench._workloads.model import model_sizes
+        from opstrata.bench._workloads.plan import Request, ops_with_inputs
+        from opstrata.bench._workloads.shapes import from_file, from_flags
+        from opstrata.bench._workloads.workload import Workload
+        from opstrata.verify._lookup import find_dtype
 
         _lookup.load_modules(self.load or ())
         ops = _lookup.find_ops(self.ops) if self.ops else []
-        dtypes = list(dict.fromkeys(map(_lookup.find_dtype, self.dtypes or ())))
+        dtypes = list(dict.fromkeys(map(find_dtype, self.dtypes or ())))
         shapes = []
         if self.shape:
-            shapes = _shapes.from_flags(self.shape, shape_keys(ops or _plan.ops_with_inputs()))
+            shapes = from_flags(self.shape, shape_keys(ops or ops_with_inputs()))
         if self.shapes is not None:
             # One file may serve several ops, so it may have columns that these do not use.
-            listed = _shapes.from_file(self.shapes, shape_keys([*_plan.ops_with_inputs(), *ops]))
+            listed = from_file(self.shapes, shape_keys([*ops_with_inputs(), *ops]))
             if twice := sorted({k for s in listed for k in s} & {k for s in shapes for k in s}):
                 raise UsageError(f"{twice[0]} is in both --shape and {self.shapes}; keep one")
             shapes = [{**row, **flags} for row in listed for flags in shapes or [{}]]
         if shapes and self.everything:
             raise UsageError("--all means the built-in shapes; drop it, or your own shapes")
-        return _plan.Request(
+        return Request(
             ops=ops,
             kernels=self.kernels or (),
             dtypes=dtypes,
@@ -80,9 +83,9 @@ class Choices:
         )
 
 
-def show_progress(cases: Sequence[Case]) -> Iterator[Case]:
+def show_progress(cases: Sequence[TimedCase]) -> Iterator[TimedCase]:
     """One changing line on a terminal, and a line for each case in a log."""
-    from opstrata.bench._render.cells import plain
+    from opstrata.verify._text import plain
 
     labels = [f"[{n}/{len(cases)}] {plain(case)}" for n, case in enumerate(cases, 1)]
     for label, case in zip(labels, cases, strict=True):
@@ -98,7 +101,7 @@ def show_progress(cases: Sequence[Case]) -> Iterator[Case]:
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | str | None]) -> None:
-    from opstrata.bench._files import check_writable
+    from opstrata.verify._files import check_writable
 
     # An input may also be a model's folder, or a module's name.
     names = [f"{path}{end}" for path in inputs if path for end in ("", "/config.json", ".py")]

@@ -14,6 +14,19 @@ Ops = Annotated[
     list[str] | None,
     typer.Argument(help="Ops, such as rms_norm or acme::scale. Default: all.", show_default=False),
 ]
+OpsOrFunctions = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Ops, such as rms_norm, or a function, as in kernels.py:launcher. Default: all ops.",
+        show_default=False,
+    ),
+]
+Example = Annotated[
+    str | None,
+    typer.Option(
+        "--example", metavar="NAME", help="One call's arguments, or a function that makes them."
+    ),
+]
 Load = Annotated[
     list[str] | None,
     typer.Option("--load", metavar="MODULE", help="Import this module or file first. Repeats."),
@@ -32,3 +45,8 @@ Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="Default: the accelerator, else the CPU."),
 ]
+
+
+def files_named(*names: str | None) -> list[str]:
+    """The files or modules in names such as "kernels.py:launcher"."""
+    return [name.rpartition(":")[0] for name in names if name]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli import _measuring as options
 from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console, errors
+from opstrata.verify._errors import UsageError
 
 if TYPE_CHECKING:
     from opstrata.bench._tune.run import Tuning
@@ -37,9 +37,9 @@ def tune(
 
     Run the same command again to resume after an interruption.
     """
-    from opstrata.bench._plan import make_plan, ops_with_inputs
-    from opstrata.bench._ranks import join_ranks
+    from opstrata.bench._timing.ranks import join_ranks
     from opstrata.bench._tune import run
+    from opstrata.bench._workloads.plan import make_plan, ops_with_inputs
 
     options.check_outputs([output, json], [shapes, workload, model, *(load or ())])
     if output.exists() and not output.is_file():
@@ -66,9 +66,9 @@ def tune(
 
 
 def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
-    from opstrata.bench._lookup import short_name
-    from opstrata.bench._render.cells import duration, machine, plain
-    from opstrata.bench._render.terminal import aligned
+    from opstrata.bench._results.cells import duration, machine
+    from opstrata.bench._results.terminal import aligned
+    from opstrata.verify._text import plain, short_name
 
     rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
     for each in tuning.decisions:

@@ -1,17 +1,48 @@
 """`opstrata verify`."""
 
+from __future__ import annotations
+
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opstrata.bench._errors import UsageError
 from opstrata.bench.cli._measuring import check_outputs
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console
+from opstrata.bench.cli._shared import (
+    Device,
+    Dtypes,
+    Example,
+    Json,
+    Kernels,
+    Load,
+    OpsOrFunctions,
+    console,
+    errors,
+    files_named,
+)
+from opstrata.verify._errors import UsageError
+from opstrata.verify._text import plain
+
+if TYPE_CHECKING:
+    from opstrata.verify import Failure
 
 
 def verify(
-    ops: Ops = None,
+    ops: OpsOrFunctions = None,
+    example: Example = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Plain torch code that says what is right.")
+    ] = None,
+    assume: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD",
+            help="Such as contiguous, unit_stride:q,k or FILE.py:condition. Repeats.",
+        ),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a hazard too.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Only a few cases of each kind.")] = False,
     load: Load = None,
     kernel: Kernels = None,
     dtype: Dtypes = None,
@@ -28,27 +59,66 @@ def verify(
         float, typer.Option(metavar="SECONDS", help="A case that takes longer has hung.")
     ] = 30,
     json: Json = None,
+    scripts: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Save here a script that repeats each failure."),
+    ] = None,
 ) -> None:
     """Check kernels against their reference on hard inputs, with or without a GPU."""
     if not 0 < timeout <= 86400:
         raise UsageError(f"--timeout must be more than 0 and at most 86400 seconds, not {timeout}")
     if not 0 <= seed < 2**62:
         raise UsageError(f"--seed must be from 0 to 2^62, not {seed}")
+    if scripts is not None and not (scripts if scripts.exists() else scripts.parent).is_dir():
+        raise UsageError(f"--scripts: {scripts} is no folder, and cannot be made")
 
-    from opstrata.bench._verify import Report
-    from opstrata.bench._verify._request import Request
+    from opstrata.bench._jobs import JobNames
+    from opstrata.verify import Report, Result
+    from opstrata.verify._report.text import overview
 
-    check_outputs([json], [workload, *(load or ())])
-    request = Request(
-        ops or (), load or (), kernel or (), dtype or (), device, seed, case, workload
+    check_outputs([json], [workload, *(load or ()), *files_named(*ops or (), example, reference)])
+    names = JobNames(
+        ops or (),
+        load or (),
+        kernel or (),
+        dtype or (),
+        example=example,
+        reference=reference,
+        assume=assume or (),
+        strict=strict,
+        quick=quick,
+        device=device,
+        seed=seed,
+        case=case,
+        workload=workload,
     )
-    results = []
-    for result in request.run(timeout):
-        results.append(result)
-        console.print(str(result), soft_wrap=True)
+    results: list[Result] = []
+    for own in names.verify(timeout):
+        results += own
+        console.print(overview(own), soft_wrap=True)
     report = Report(tuple(results))
     console.print(report.details(), soft_wrap=True)
     if json is not None:
         report.save(json)
+    if scripts is not None:
+        _save_scripts(report.failures, scripts)
     if not report.ok:
         raise typer.Exit(1)
+
+
+def _save_scripts(failures: list[Failure], folder: Path) -> None:
+    """No file that is there already is replaced."""
+    for failure in failures:
+        words = [failure.op, failure.kernel, failure.dtype, failure.kind]
+        stem = re.sub(r"\W+", "_", "_".join(words)).strip("_")[:120]
+        path, number = folder / f"{stem}.py", 1
+        while path.exists():
+            number += 1
+            path = folder / f"{stem}_{number}.py"
+        try:
+            folder.mkdir(exist_ok=True)
+            failure.save_script(path)
+        except (UsageError, OSError) as error:
+            errors.print(plain(f"no script for {failure.kind}: {error}"), soft_wrap=True)
+        else:
+            console.print(plain(f"Saved {path}"), soft_wrap=True)

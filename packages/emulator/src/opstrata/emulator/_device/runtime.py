@@ -104,12 +104,16 @@ class Runtime:
 
     def wait_for(self, device: int) -> None:
         """Note that the host waits for the device's current stream, as `.item()` does."""
+        self.note_sync()
+        if capture := self.capture_on(device):
+            raise capture.invalidated()
+
+    def note_sync(self) -> None:
+        """Do what `torch.cuda.set_sync_debug_mode` has asked for."""
         if self.sync_debug_mode == 2:
             raise RuntimeError("called a synchronizing CUDA operation")
         if self.sync_debug_mode == 1:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
-        if capture := self.capture_on(device):
-            raise capture.invalidated()
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
 
     def synchronize(self, device: int) -> None:
         """Work has always finished, but waiting for a whole device is refused in a capture."""

@@ -47,6 +47,12 @@ def place(storage: UntypedStorage, device: int | None, *, is_pooled: bool = Fals
     peak_bytes[device] = max(peak_bytes[device], allocated_bytes[device])
 
 
+def unplace(storage: UntypedStorage) -> None:
+    """From now on the storage is plain host memory again."""
+    if id(storage) in _entries:
+        _forget(_entries[id(storage)])
+
+
 def _forget(entry: Any, entries: Any = _entries, allocated: Any = allocated_bytes) -> None:
     """The globals are bound here because this may run while Python shuts down."""
     entries.pop(entry.key, None)

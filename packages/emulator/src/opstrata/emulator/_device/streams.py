@@ -48,10 +48,14 @@ class Stream:
         return self.key in runtime().captures
 
     def query(self) -> bool:
-        self.synchronize()
+        self._refuse_in_capture()
         return True
 
     def synchronize(self) -> None:
+        self._refuse_in_capture()
+        runtime().note_sync()
+
+    def _refuse_in_capture(self) -> None:
         if self.is_capturing():
             raise runtime().captures[self.key].invalidated()
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from opstrata.emulator._device.runtime import Runtime
+from opstrata.emulator._session import unsupported
 
 
 def call_untracked(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:
@@ -15,7 +17,29 @@ def call_untracked(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:
         return attribute == "is_cuda"
     if attribute == "device":
         return torch.device("cuda", 0)
-    return call_on(state.backing, func, args, kwargs)
+    try:
+        return call_on(state.backing, func, args, kwargs)
+    except RuntimeError as error:
+        if state.backing.type == "cpu" and _only_the_cpu_refuses(error, func, args, kwargs):
+            name = getattr(func, "__name__", func)
+            raise unsupported(
+                f"torch cannot run {name} on the CPU that emulates the GPU"
+            ) from error
+        raise
+
+
+def _only_the_cpu_refuses(error: RuntimeError, func: Any, args: Any, kwargs: Any) -> bool:
+    if isinstance(error, NotImplementedError):
+        return True
+    if "scaled_mm" not in getattr(func, "__name__", ""):
+        return False
+    # The CPU takes fewer kinds of scale than a GPU does, and the meta device knows them all.
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    try:
+        func(*args, **kwargs)
+    except RuntimeError:
+        return False
+    return True
 
 
 def call_on(backing: torch.device, func: Any, args: Any, kwargs: Any) -> Any:

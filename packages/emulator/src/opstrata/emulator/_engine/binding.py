@@ -27,6 +27,9 @@ class Settings(ctypes.Structure):
 
     _fields_ = (
         ("grid", c_int64 * 3),
+        ("full_grid", c_int64 * 3),
+        ("is_sampled", c_int64),
+        ("logs_stores", c_int64),
         ("resident_programs", c_int64),
         ("multiprocessors", c_int64),
         ("has_signals", c_int64),
@@ -65,6 +68,8 @@ class Progress(ctypes.Structure):
         ("finding_count", c_int64),
         ("findings", POINTER(RawFinding)),
         ("meeting_count", c_int64),
+        ("store_count", c_int64),
+        ("stores", c_void_p),
         ("program", c_int64),
         ("instruction", c_int64),
         ("printed", c_void_p),

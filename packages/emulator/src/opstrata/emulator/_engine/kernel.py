@@ -1,5 +1,6 @@
 """A kernel that is ready for the machine, and one run of it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from opstrata.emulator._engine import binding
 from opstrata.emulator._engine.address_space import AddressSpace
 from opstrata.emulator._engine.binding import Progress, RawFinding, Settings, Status
 from opstrata.emulator._engine.printing import print_lanes
+from opstrata.emulator._engine.stores import StoreLog
 from opstrata.emulator._findings import Unsupported
 from opstrata.emulator._ir.locations import Locations, SourceLine
+from opstrata.emulator._lowering.dots import is_tf32_dot
 from opstrata.emulator._lowering.encoding import encode
 from opstrata.emulator._lowering.kernel import lower
 from opstrata.emulator._lowering.translator import Target
@@ -42,6 +45,7 @@ class Outcome:
     findings: list[RawFinding]
     bytes_requested: int
     bytes_moved: int
+    stores: StoreLog
     meetings: list[Meeting] = field(default_factory=list)
 
 
@@ -60,6 +64,15 @@ class Kernel:
 
     def source_line(self, instruction: int) -> SourceLine:
         return self._locations.source_line(self.instructions[instruction].operation.location)
+
+    @functools.cached_property
+    def tf32_dots(self) -> list[SourceLine]:
+        """Where a `tl.dot` cuts float32 operands to tf32."""
+        return [
+            self.source_line(number)
+            for number, instruction in enumerate(self.instructions)
+            if is_tf32_dot(instruction)
+        ]
 
     def run(
         self, settings: Settings, memory: AddressSpace, on_work: Callable[[int, float | None], None]
@@ -103,7 +116,8 @@ def _outcome(launch: int, progress: Progress) -> Outcome:
     findings = [
         RawFinding.from_buffer_copy(progress.findings[i]) for i in range(progress.finding_count)
     ]
-    outcome = Outcome(findings, progress.bytes_requested, progress.bytes_moved)
+    stores = StoreLog(progress.stores, progress.store_count)
+    outcome = Outcome(findings, progress.bytes_requested, progress.bytes_moved, stores)
 
     def add_meeting(*fields: Any) -> None:
         earlier, later, program, view, address, lanes, count = fields

@@ -6,7 +6,7 @@ import math
 from opstrata.emulator._findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._ir.types import FLOAT8
-from opstrata.emulator._lowering.program import Value
+from opstrata.emulator._lowering.program import Instruction, Value
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _TF32 = 0  # In Triton's InputPrecision. The other choices are all as good as float32, or nearly.
@@ -33,6 +33,13 @@ def _dot(to: Translator, operation: Operation, a: Value, b: Value, start: Value)
     elif a.element in FLOAT8 and _uses_wgmma(to, operation, a, start):
         accumulator = Accumulator.HOPPER_FP8
     return _multiply(to, a, b, start, accumulator, operation.integer("maxNumImpreciseAcc"))
+
+
+def is_tf32_dot(instruction: Instruction) -> bool:
+    if instruction.opcode != "dot.f32":
+        return False
+    *_, accumulator, _ = instruction.options
+    return accumulator == Accumulator.TF32_INPUTS
 
 
 def _uses_wgmma(to: Translator, operation: Operation, a: Value, start: Value) -> bool:

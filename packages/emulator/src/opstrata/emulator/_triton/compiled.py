@@ -97,6 +97,7 @@ class EmulatedKernel:
             raise self.triton.errors.OutOfResources(threads, _gpu.MOST_THREADS, "threads")
         if self._run is None:
             self._run = Launcher(self)
+            self.function = id(self)  # The driver's handle, which launch hooks are given.
 
 
 def _with_tuples(value: Any) -> Any:

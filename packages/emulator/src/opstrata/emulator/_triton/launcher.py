@@ -107,12 +107,13 @@ class Launcher:
         if runtime is not None and runtime.tracks_devices:
             _check_devices(session, launch, pointers)
 
-        def run() -> None:
-            run_launch(current_session() or session, kernel, barriers, launch, parameters)
+        def run(storages_used: object = None) -> None:
+            current = current_session() or session
+            run_launch(current, kernel, barriers, launch, parameters, storages_used)
 
         capture = runtime.capture_on_stream(stream) if runtime else None
         if capture is None:
-            run()
+            run([each.storage for each in pointers])
         else:
             held = {each.view.name: each.storage for each in pointers if each.storage is not None}
             capture.add(kernel.name, run, held)

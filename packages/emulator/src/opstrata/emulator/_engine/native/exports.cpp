@@ -108,6 +108,8 @@ struct Progress {
   Index finding_count;
   const Finding* findings;
   Index meeting_count;
+  Index store_count;
+  const Store* stores;
   // What to print, while the status is kPrinting.
   Index program;
   Index instruction;
@@ -160,6 +162,8 @@ Status run_launch(Launch* launch, Index until_work, Progress* progress) {
   progress->finding_count = launch->findings.size();
   progress->findings = launch->findings.data();
   progress->meeting_count = launch->barriers.meetings.size();
+  progress->store_count = launch->stores.size();
+  progress->stores = launch->stores.data();
   if (status == Status::kPrinting) {
     Program& program = launch->current();
     progress->program = program.number;

@@ -8,6 +8,13 @@ constexpr std::uintptr_t kCacheLine = 64;
 // So many programs take turns at their first signals, which shows a lock that lets two in.
 constexpr Index kInterleavedPrograms = 4;
 constexpr Index kInterleavedSignals = 16;
+
+// Which programs of an axis a sample holds. The last come first. Some more lie near the end,
+// because a grid is often rounded up, and its last programs then have nothing to do.
+Index sampled_id(Index place, Index size) {
+  const Index ids[] = {size - 1, size - 2, size - 3 - size / 16, size - 4 - size / 4, 0};
+  return ids[place];
+}
 }  // namespace
 
 Program::Program(Launch& launch, const Kernel& kernel)
@@ -118,11 +125,34 @@ void Launch::set_current_aside() {
 Index Launch::program_id(const Program& program, Index axis) const {
   Index rest = program.number;
   for (Index before = 0; before < axis; ++before) rest /= settings.grid[before];
-  return rest % settings.grid[axis];
+  const Index place = rest % settings.grid[axis];
+  if (settings.grid[axis] == settings.full_grid[axis]) return place;
+  return sampled_id(place, settings.full_grid[axis]);
+}
+
+void Launch::log_store(const Instruction& instruction, const Run& run) {
+  if (!settings.logs_stores) return;
+  const Address end = run.address + run.bytes();
+  if (!stores.empty()) {
+    Store& latest = stores.back();
+    if (latest.instruction == instruction.number && latest.end == run.address) {
+      latest.end = end;
+      return;
+    }
+  }
+  stores.push_back({instruction.number, run.address, end});
+}
+
+Index Launch::place_in_full_grid(const Program& program) const {
+  Index place = 0;
+  for (Index axis = 2; axis >= 0; --axis) {
+    place = place * settings.full_grid[axis] + program_id(program, axis);
+  }
+  return place;
 }
 
 void Launch::fault(const Program& program, Finding finding) {
-  finding.program = program.number;
+  finding.program = place_in_full_grid(program);
   finding.is_fault = true;
   findings.push_back(finding);
   throw Stopped{};
@@ -130,7 +160,7 @@ void Launch::fault(const Program& program, Finding finding) {
 
 void Launch::hazard(const Program& program, Finding finding) {
   if (!reported_.insert({finding.code, finding.instruction}).second) return;
-  finding.program = program.number;
+  finding.program = place_in_full_grid(program);
   findings.push_back(finding);
 }
 

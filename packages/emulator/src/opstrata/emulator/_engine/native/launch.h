@@ -14,7 +14,10 @@
 
 // Mirrored by `Settings` in binding.py.
 struct Settings {
-  Index grid[3];
+  Index grid[3];       // How many programs run along each axis.
+  Index full_grid[3];  // What the launch asked for, which is more if only a sample runs.
+  Index is_sampled;    // Memory then holds made-up values, so races mean nothing.
+  Index logs_stores;
   Index resident_programs;  // The most that the GPU holds at once.
   Index multiprocessors;
   Index has_signals;      // Whether anything depends on what an atomic or a volatile load gave.
@@ -36,6 +39,13 @@ struct Finding {
   Index program = 0;
   Index is_fault = 0;
   Index only_spoils_lanes = 0;  // Of a mark's origin. See `Sink`.
+};
+
+// The bytes that one instruction wrote. Mirrored by `StoreLog` in stores.py.
+struct Store {
+  Index instruction;
+  Address begin;
+  Address end;
 };
 
 // Where a mark is met. A load with a false hint of contiguity gets wrong values in some lanes,
@@ -71,6 +81,8 @@ struct Launch {
   // Lets another program run between this one's signal and what it does on the strength of it.
   void interleave(Program& program);
 
+  void log_store(const Instruction& instruction, const Run& run);
+
   Index program_id(const Program& program, Index axis) const;
   Program& current() { return *current_; }
 
@@ -82,6 +94,7 @@ struct Launch {
   BarrierLog barriers;
   Traffic traffic;
   std::vector<Finding> findings;
+  std::vector<Store> stores;
   Index work = 0;
   Index started = 0;
   Index memory_version = 0;  // Goes up whenever a store or an atomic changes memory.
@@ -90,6 +103,7 @@ struct Launch {
  private:
   void report_each(Program& program, const Instruction& use, const Mark* marks, Index lanes,
                    const Byte* mask, Sink sink);
+  Index place_in_full_grid(const Program& program) const;
   bool schedule();
   template <class Predicate>
   bool resume_first(Predicate is_ready);

@@ -180,6 +180,7 @@ void store(Program& program, const Instruction& instruction) {
     may_overlap |= run.address < highest;
     highest = std::max(highest, run.address + run.bytes());
     launch.traffic.write(run.bytes());
+    launch.log_store(instruction, run);
     if (!changes) return;
     if (allocation.is_revisited) launch.barriers.touch(program, instruction, run, true, false);
     if (instruction.in[0].lanes > 1) program.unfenced_store = instruction.number;
@@ -191,7 +192,8 @@ void store(Program& program, const Instruction& instruction) {
     ++launch.memory_version;
   });
   if (launch.settings.has_signals) launch.races.ordering.end_segment(program.number);
-  if (may_overlap) check_that_every_lane_landed<T>(program, instruction, access.mask());
+  if (may_overlap && !launch.settings.is_sampled)
+    check_that_every_lane_landed<T>(program, instruction, access.mask());
 }
 
 // `Update` gives the new value from the old one, the operand, and what a compare-and-swap expects.
@@ -212,6 +214,7 @@ void atomic(Program& program, const Instruction& instruction) {
     const Allocation& allocation = *run.view->allocation;
     if (options.acquires) acquire(program, run, options.acquires);
     launch.traffic.write(2 * run.bytes());
+    launch.log_store(instruction, run);
     bool changes = false;
     for (Index i = 0; i < run.lanes; ++i) {
       const Address address = run.address + i * sizeof(T);

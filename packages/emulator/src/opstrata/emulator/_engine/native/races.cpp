@@ -40,6 +40,7 @@ void RaceDetector::begin_access(Program& program, const Instruction& instruction
 }
 
 void RaceDetector::touch(const Run& run, Touch touch, const Byte* stored) {
+  if (launch_.settings.is_sampled) return;
   if (touch != touch_) latest_before_ = kNoCell;
   touch_ = touch;
   stored_ = stored;

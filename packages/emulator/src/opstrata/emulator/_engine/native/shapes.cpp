@@ -156,7 +156,7 @@ void define_shapes() {
     fill(program, i.out, program.launch.program_id(program, *i.options));
   });
   define("grid_size", [](Program& program, const Instruction& i) {
-    fill(program, i.out, program.launch.settings.grid[*i.options]);
+    fill(program, i.out, program.launch.settings.full_grid[*i.options]);
   });
   define("multiprocessor_id", [](Program& program, const Instruction& i) {
     fill(program, i.out, program.number % program.launch.settings.multiprocessors);

@@ -1,0 +1,186 @@
+"""Call each kernel's launcher as the target GPU would, and collect what Triton builds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opstrata.bench._compile.emulator import TARGETS, cross_compile
+from opstrata.bench._compile.report import Build, CompileReport
+from opstrata.bench._compile.traffic import count_traffic
+from opstrata.bench._workloads.cases import shape_keys
+from opstrata.bench._workloads.meta import NeedsValues, NoticingMissingValues
+from opstrata.platforms import get_platform, use_platform
+from opstrata.verify._checks.target import Target
+from opstrata.verify._emulator import HAS_TRITON
+from opstrata.verify._errors import UsageError, first_line, unknown
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._lookup import AnyOp, find_dtype, shapes_for
+from opstrata.verify._running.job import Job, Variant, kernels_of
+from opstrata.verify._running.setup import Setup
+from opstrata.verify._subject import subject_of
+from opstrata.verify._tensors import count_elements, fingerprint, map_tensors
+from opstrata.verify._text import dtype_name
+from opstrata.verify._triton import compile_error_text
+
+Shape = Mapping[str, Any]
+
+_CPU = torch.device("cpu")
+
+
+def find_target(name: str) -> str:
+    """Also takes "sm90", and the name of a device such as "h100"."""
+    key = name.strip().lower().replace("_", "").removesuffix("a")
+    for target, device in TARGETS.items():
+        if key in (target.replace("_", ""), device):
+            return target
+    raise unknown("target", name, TARGETS)
+
+
+def compile_kernels(
+    op: AnyOp | str,
+    kernel: str | None = None,
+    *,
+    targets: Iterable[str] = ("sm_90",),
+    shapes: Sequence[Shape] | None = None,
+    dtypes: Sequence[torch.dtype | str] = (),
+    traffic: bool = True,
+) -> CompileReport:
+    """`compile_job` for one of an op's kernels, or for each."""
+    subject, targets = subject_of(op), list(map(find_target, targets))
+    builds: list[Build] = []
+    for each in kernels_of(subject, [] if kernel is None else [kernel]):
+        job = Job(subject, each, _CPU, list(map(find_dtype, dtypes)))
+        builds += compile_job(job, targets, shapes, traffic).builds
+    return CompileReport(tuple(builds))
+
+
+def compile_job(
+    job: Job, targets: Sequence[str], shapes: Sequence[Shape] | None = None, traffic: bool = True
+) -> CompileReport:
+    """Build a kernel in each format that it claims for the job's dtypes, or for all.
+
+    Args:
+        job: The kernel, and its example if it has no generator.
+        targets: Keys of TARGETS.
+        shapes: Each replaces sizes of the example, or of the first benchmark shape. By default the
+            first format is built at every benchmark shape, and the others at the first.
+        traffic: Whether to count the bytes that each build moves.
+    """
+    if not HAS_TRITON:
+        raise UsageError("compiling needs triton, which is not installed")
+    job = replace(job, device=_CPU)
+    setup, keys = Setup(job), keys_of(job)
+    op = job.subject.op
+    usual = [keys] if op is None or job.example is not None else shapes_for(op, benchmark=True)
+    if shapes is not None:
+        first = next(iter(usual), {})
+        usual = [{**first, **{k: v for k, v in shape.items() if k in keys}} for shape in shapes]
+    builds: list[Build] = []
+    for target in targets:
+        builder = _Builder(job, setup, target, usual or [{}], traffic)
+        builds += builder.builds(every_shape=shapes is not None or bool(job.dtypes))
+    return CompileReport(tuple(builds))
+
+
+def keys_of(job: Job) -> dict[str, Any]:
+    """The sizes that a shape may set, each with an example of its values."""
+    if job.example is None and job.subject.op is not None:
+        return shape_keys([job.subject.op])
+    job = replace(job, device=_CPU, dtypes=())
+    return dict(Setup(job).maker(job.variants()[0]).shapes[0])
+
+
+class _Builder:
+    """Builds one kernel for one target."""
+
+    def __init__(
+        self, job: Job, setup: Setup, target: str, shapes: list[dict[str, Any]], traffic: bool
+    ) -> None:
+        self._job, self._setup, self._target = job, setup, target
+        self._shapes, self._counts_traffic = shapes, traffic
+        self._launcher = Target(setup.subject, job.kernel, _CPU)
+        self._skipped = Build(job.subject.name, job.kernel_name, target, "skipped")
+
+    def builds(self, every_shape: bool) -> Iterator[Build]:
+        variants = self._job.variants()
+        if reason := self._excluded() or (None if variants else "it claims no such format"):
+            yield replace(self._skipped, reason=reason)
+            return
+        seen: set[str] = set()
+        for number, variant in enumerate(variants):
+            calls = _Calls(*(self._setup.maker(variant, self._shapes, d) for d in ("meta", "cpu")))
+            counted: set[tuple[str, ...]] = set()
+            for index in range(len(self._shapes) if every_shape or not number else 1):
+                arguments = calls.on_meta(calls.real.standard(index))
+                if fingerprint(arguments) in seen:
+                    continue
+                seen.add(fingerprint(arguments))
+                build = self._build(variant, self._shapes[index], arguments)
+                binaries = tuple(launch.binary for launch in build.launches)
+                if self._counts_traffic and build.status == "built" and binaries not in counted:
+                    counted.add(binaries)
+                    traffic = count_traffic(
+                        self._launcher, calls.real, index, self._target, calls.elements
+                    )
+                    build = replace(build, traffic=traffic)
+                yield build
+
+    def _excluded(self) -> str | None:
+        kernel = self._job.kernel
+        if kernel is None or kernel.platform is None:
+            return None
+        with use_platform(TARGETS[self._target]) as platform:
+            return kernel.platform.rejects(platform)
+
+    def _build(self, variant: Variant, shape: dict[str, Any], arguments: dict[str, Any]) -> Build:
+        kernel = self._job.kernel
+        build = replace(
+            self._skipped, dtype=dtype_name(variant.dtype), format=variant.label, shape=shape
+        )
+        with torch.no_grad(), cross_compile(self._target) as launches, NoticingMissingValues():
+            try:
+                if kernel is not None and (reason := kernel.rejects(arguments, get_platform())):
+                    return replace(build, reason=reason)
+                self._launcher.run(arguments)
+            except Exception as error:
+                if not launches and isinstance(error, NeedsValues | ImportError):
+                    return replace(build, reason=f"it needs real tensors: {first_line(error)}")
+                reason = compile_error_text(error)
+                return replace(build, status="failed", reason=reason, launches=tuple(launches))
+        if not launches:
+            return replace(build, reason="it launches no Triton kernel")
+        problems = [f"{each.name} {each.over_limit}" for each in launches if each.over_limit]
+        status = "failed" if problems else "built"
+        return replace(
+            build, status=status, reason="; ".join(problems) or None, launches=tuple(launches)
+        )
+
+
+class _Calls:
+    """Makes calls of meta tensors, by way of real ones if the generator needs values."""
+
+    def __init__(self, meta: CallMaker, real: CallMaker) -> None:
+        self._meta, self.real = meta, real
+
+    def on_meta(self, case: Case) -> dict[str, Any]:
+        try:
+            made = self._made(case)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{self.real.subject.name} at {case}: {first_line(error)}") from error
+        return map_tensors(
+            lambda _, t: t.new_empty_strided(t.shape, t.stride(), device="meta"), made
+        )
+
+    def elements(self, case: Case) -> int:
+        return count_elements(self.on_meta(case))
+
+    def _made(self, case: Case) -> dict[str, Any]:
+        try:
+            return self._meta.make(case)
+        except Exception:
+            return self.real.make(case)

@@ -1,0 +1,148 @@
+"""What cross-compiling found."""
+
+import itertools
+import textwrap
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from opstrata.bench._compile.emulator import BuiltLaunch
+from opstrata.bench._results.terminal import aligned
+from opstrata.verify import _files
+from opstrata.verify._report.records import title_of
+
+_HEADER = ("shape", "function", "registers", "spills", "shared", "loads", "tensor cores", "bytes")
+_LEGEND = (
+    "Registers are for each thread. Spills and shared memory are in bytes, and loads in bits. "
+    "Bytes are those moved over the job's minimum, counted on the emulator, for a large call at "
+    "a smaller shape. Shapes that share a build share a row. Nothing here ran on a GPU."
+)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """`moved` counts once what several programs of a launch load, and `requested` each time."""
+
+    moved: int
+    requested: int
+    minimum: int
+    shape: dict[str, Any]  # Where it was counted.
+
+    @property
+    def ratio(self) -> float:
+        return self.moved / self.minimum
+
+
+@dataclass(frozen=True)
+class Build:
+    """One call of one kernel, for one target. `status` is "built", "failed" or "skipped"."""
+
+    op: str
+    kernel: str
+    target: str
+    status: str
+    reason: str | None = None
+    dtype: str = ""
+    format: str | None = None
+    shape: dict[str, Any] = field(default_factory=dict)
+    launches: tuple[BuiltLaunch, ...] = ()
+    traffic: Traffic | None = None
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    builds: tuple[Build, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[Build]:
+        return [build for build in self.builds if build.status == "failed"]
+
+    def __str__(self) -> str:
+        return f"{self.table()}\n\n{self.summary()}"
+
+    def table(self) -> str:
+        blocks = []
+        for (op, kernel, target), builds in itertools.groupby(self.builds, _heading):
+            title, groups = f"{title_of(op, kernel)} for {target}", dict[Any, list[Build]]()
+            for build in builds:
+                binaries = tuple(launch.binary for launch in build.launches)
+                groups.setdefault((build.dtype, build.format, build.reason, binaries), []).append(
+                    build
+                )
+            firsts = [alike[0] for alike in groups.values()]
+            if all(b.status == "skipped" and b.reason == firsts[0].reason for b in firsts):
+                blocks.append(f"{title}: skipped: {firsts[0].reason}")
+                continue
+            formats = list(dict.fromkeys(b.format for b in firsts if b.format and b.launches))
+            rows = [row for alike in groups.values() for row in _rows(alike, formats)]
+            lines = aligned([_HEADER, *rows], left=2) if rows else []
+            lines += [f"[{number}] {text}" for number, text in enumerate(formats, 1)]
+            lines += [
+                f"{build.status.replace('failed', 'FAILED')} {_label(alike)}: {build.reason}"
+                for alike in groups.values()
+                if (build := alike[0]).reason
+            ]
+            blocks.append(f"{title}\n" + textwrap.indent("\n".join(lines), "  "))
+        return "\n\n".join(blocks)
+
+    def summary(self) -> str:
+        counts = {
+            s: sum(b.status == s for b in self.builds) for s in ("built", "failed", "skipped")
+        }
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+        legend = textwrap.fill(_LEGEND, 100) + "\n\n" if counts["built"] else ""
+        return f"{legend}Calls: {tally or 'none'}"
+
+    def save(self, path: _files.PathLike) -> None:
+        builds = [asdict(build) for build in self.builds]
+        for build, saved in zip(self.builds, builds, strict=True):
+            for launch, figures in zip(build.launches, saved["launches"], strict=True):
+                figures["load_bits"] = launch.load_bits
+            saved["shape"] = _plain(build.shape)
+            if build.traffic is not None:
+                saved["traffic"] |= {
+                    "ratio": build.traffic.ratio,
+                    "shape": _plain(build.traffic.shape),
+                }
+        _files.save(path, "compile", {"ok": self.ok, "builds": builds})
+
+
+def _plain(shape: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v if isinstance(v, int | float | str | None) else repr(v) for k, v in shape.items()}
+
+
+def _heading(build: Build) -> tuple[str, str, str]:
+    return build.op, build.kernel, build.target
+
+
+def _label(alike: list[Build]) -> str:
+    """A size that differs within the group is given as its range."""
+    words = [alike[0].dtype]
+    for key, first in alike[0].shape.items():
+        values = [build.shape.get(key, first) for build in alike]
+        varies = all(type(value) is int for value in values) and len(set(values)) > 1
+        words.append(f"{key}={min(values)}..{max(values)}" if varies else f"{key}={first}")
+    return " ".join(words)
+
+
+def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
+    ratios = [build.traffic.ratio for build in alike if build.traffic]
+    label, ratio = _label(alike), f"{max(ratios):.2f}x" if ratios else "-"
+    if alike[0].format in formats:
+        label += f" [{formats.index(alike[0].format) + 1}]"
+    return [
+        (
+            "" if index else label,
+            launch.name,
+            *map(
+                str, (launch.registers, launch.spill_bytes, launch.shared_bytes, launch.load_bits)
+            ),
+            ", ".join(launch.tensor_cores) or "-",
+            "" if index else ratio,
+        )
+        for index, launch in enumerate(alike[0].launches)
+    ]

@@ -1,1 +1,0 @@
-"""Results for people: in the terminal, as CSV or Markdown, and as a page."""

@@ -1,0 +1,68 @@
+"""The words and numbers that every form of the results shares."""
+
+from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Measurements, Row
+from opstrata.verify._text import plain, short_name
+
+
+def duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= size:
+            return f"{figure(microseconds / size)} {unit}"
+    return f"{figure(microseconds)} us"
+
+
+def figure(value: float) -> str:
+    return (
+        f"{value:.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+    )
+
+
+def machine(results: Measurements) -> str:
+    hardware, versions = results.hardware, results.versions
+    threads = [f"{hardware.get('threads')} threads"] * (hardware.get("kind") == "cpu")
+    software = [f"{name} {versions[name]}" for name in ("torch", "triton") if versions.get(name)]
+    return plain(", ".join([str(hardware.get("name")), *threads, *software]))
+
+
+def legend(results: Measurements) -> str:
+    ceiling = "a clone() of as many bytes"
+    if results.hardware.get("kind") in ("cuda", "hip"):
+        ceiling = "this device's large copy"
+        if results.cases[0].copy_gbps is not None:
+            ceiling += f", {figure(results.cases[0].copy_gbps)} GB/s"
+    return (
+        "* is the kernel that a call selects. Times are medians, +- half the interquartile range. "
+        f"'of copy' is the bandwidth's share of {ceiling}. The last two columns are speed-ups."
+    )
+
+
+def title(case: CaseResult) -> str:
+    calls = f" ({case.count} calls)" * (case.count > 1)
+    return plain(f"{short_name(case.op)} {case.dtype} {case.label}{calls}")
+
+
+def columns(results: Measurements) -> list[str]:
+    host = ["host"] * _has_host_times(results)
+    return ["kernel", "time", "+-", *host, "GB/s", "of copy", "vs eager", "vs compile"]
+
+
+def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
+    """Under `columns`. A row with no time has only its name and its status."""
+    name, timing = plain(row.name) + " *" * row.selected, row.timing
+    if timing is None:
+        return [name, "WRONG" if row.status == "wrong" else "-"]
+    share = case.share_of_copy(row)
+    speedups = [case.speedup(row, baseline) for baseline in (EAGER, COMPILED)]
+    return [
+        name,
+        duration(timing.median_us),
+        f"{timing.spread:.0%}",
+        *[duration(timing.host_us or 0)] * _has_host_times(results),
+        figure(case.gbps(row) or 0),
+        "-" if share is None else f"{share:.0%}",
+        *("-" if each is None else f"{figure(each)}x" for each in speedups),
+    ]
+
+
+def _has_host_times(results: Measurements) -> bool:
+    return results.hardware.get("kind") in ("cuda", "hip")

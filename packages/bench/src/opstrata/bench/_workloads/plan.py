@@ -1,0 +1,116 @@
+"""From what a user asked for to the cases to measure. Every wrong request is refused here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from opstrata.bench._workloads.cases import (
+    TimedCase,
+    built_in,
+    from_shapes,
+    from_workload,
+    shape_keys,
+)
+from opstrata.bench._workloads.memory import too_large
+from opstrata.bench._workloads.model import SIZE_KEYS
+from opstrata.bench._workloads.shapes import Shape
+from opstrata.bench._workloads.workload import Workload
+from opstrata.core import registered_ops
+from opstrata.platforms import get_platform
+from opstrata.verify._errors import UsageError, unknown
+from opstrata.verify._lookup import AnyOp, has_generator
+from opstrata.verify._text import short_name
+
+# With nothing asked for, a CPU shows these, which every layer of a decoder runs. Compiling takes
+# seconds for each op and shape, and the first run should end in a minute or two.
+_TOUR_OPS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "rope")
+_TOUR_TOKENS = (1, 512)
+
+
+@dataclass(frozen=True)
+class Request:
+    ops: Sequence[AnyOp] = ()
+    kernels: Sequence[str] = ()
+    dtypes: Sequence[torch.dtype] = ()
+    shapes: Sequence[Shape] = ()
+    model: Mapping[str, int] | None = None
+    workload: Workload | None = None
+    everything: bool = False
+
+
+@dataclass
+class Plan:
+    cases: list[TimedCase] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def make_plan(request: Request, device: torch.device) -> Plan:
+    platform = get_platform(device)
+    if device.type == "cpu" and not platform.is_cpu():
+        raise UsageError(
+            f"the platform is set to {platform.name}, but the device is a CPU; timing needs the "
+            "real platform, so unset OPSTRATA_PLATFORM"
+        )
+    if request.workload is None:
+        plan = _from_shapes(request, device)
+    elif request.shapes or request.model or request.dtypes or request.everything:
+        raise UsageError("a workload has its own shapes and dtypes; drop those options")
+    else:
+        plan = Plan(from_workload(request.workload, request.ops or None))
+        if missed := request.workload.unrecorded:
+            plan.notes.append(f"The workload leaves out {missed} calls that it had no room for.")
+
+    names = [name for case in plan.cases for name in case.op.kernels]
+    for name in request.kernels:
+        if name not in names:
+            raise unknown("kernel", name, names)
+    wanted = set(request.kernels or names)
+    asked_for = request.shapes or request.workload
+    cases = []
+    for case in plan.cases:
+        if wanted.isdisjoint(case.op.kernels):
+            continue
+        problem = too_large(case, device)
+        if problem is None:
+            cases.append(case)
+        elif asked_for:
+            raise UsageError(problem)
+        else:
+            plan.notes.append(f"Left out: {problem}.")
+    if not cases:
+        raise UsageError(" ".join(plan.notes) or "there is nothing to measure")
+    return Plan(cases, plan.notes)
+
+
+def ops_with_inputs() -> list[AnyOp]:
+    return [op for op in registered_ops() if has_generator(op)]
+
+
+def _from_shapes(request: Request, device: torch.device) -> Plan:
+    plan, ops = Plan(), list(request.ops) or ops_with_inputs()
+    unsized = not (request.shapes or request.everything)
+    tour = unsized and not (request.ops or request.kernels) and device.type == "cpu"
+    if tour:
+        ops = [op for op in ops if short_name(op.name) in _TOUR_OPS or "::" in short_name(op.name)]
+        plan.notes.append("This is a short tour. Name ops for more, or pass --all for everything.")
+    for op in ops:
+        for dtype in request.dtypes or [torch.bfloat16]:
+            cases = _of_op(op, dtype, request, device)
+            if tour:
+                cases = [c for c in cases if c.shape.get("tokens") in _TOUR_TOKENS] or cases
+            plan.cases += cases
+    return plan
+
+
+def _of_op(
+    op: AnyOp, dtype: torch.dtype, request: Request, device: torch.device
+) -> list[TimedCase]:
+    if not request.shapes:
+        return built_in(op, dtype, device, everything=request.everything, model=request.model)
+    shapes = list(request.shapes)
+    if "tokens" in shape_keys([op]) and not all("tokens" in shape for shape in shapes):
+        usual = [case.shape for case in built_in(op, dtype, device)]
+        free = [{k: v for k, v in each.items() if k not in SIZE_KEYS} for each in usual]
+        shapes = [{**f, **shape} for shape in shapes for f in ([{}] if "tokens" in shape else free)]
+    return from_shapes(op, dtype, shapes, request.model)

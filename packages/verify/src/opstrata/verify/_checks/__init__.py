@@ -1,0 +1,1 @@
+"""Call the kernel for one case, and judge what it does."""

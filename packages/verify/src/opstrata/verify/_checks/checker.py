@@ -1,0 +1,83 @@
+"""Check one case: its plain call, and then whatever else the case asks for."""
+
+from collections.abc import Callable
+
+import torch
+
+from opstrata.verify._checks import backward, host, overflow, repeated, token_counts
+from opstrata.verify._checks.call import KernelCall, Outcome
+from opstrata.verify._checks.trial import Observations, Trial
+from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
+from opstrata.verify._inputs.case import Case, Check
+from opstrata.verify._tensors import bits, count_elements, describe, tensors_of
+
+_CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
+    Check.STATE: repeated.check_later_calls,
+    Check.COMPILED: repeated.check_compiled,
+    Check.GRAPH: repeated.check_graph,
+    Check.BACKWARD: backward.check_backward,
+    Check.HOST: host.check_host_code,
+    Check.OVERFLOW: overflow.check_overflow,
+    Check.BINARIES: token_counts.check_binaries,
+    Check.BATCH: token_counts.check_batch_variance,
+}
+_NEED_A_SIZE = (Check.OVERFLOW, Check.BINARIES, Check.BATCH)
+
+
+def check_case(trial: Trial, case: Case, budget: float) -> None:
+    """Returns if the case passes, and else raises Failed, NotRun or Invalid."""
+    trial.budget, trial.observed = budget, Observations()
+    _require_applies(trial, case)
+    values, _ = trial.expect(case)
+    call = trial.call_for(case, values)
+    trial.observed.arguments = describe(call.arguments)
+    trial.observed.elements = count_elements(values)
+    outcome = trial.run_and_judge(case, trial.admitted(call, case.is_worth_preparing))
+    if case.check is not None:
+        _CHECKS[case.check](trial, case, call, outcome)
+    elif case.options and case.deviations == 1:
+        _check_option_is_heeded(trial, case, outcome)
+
+
+def _require_applies(trial: Trial, case: Case) -> None:
+    subject = trial.subject
+    if case.check in _NEED_A_SIZE and case.along not in dict(case.sizes):
+        raise Invalid(f"{case.check.value} needs a size, as in {case.check.value}@tokens")
+    if case.check == Check.GRAPH and trial.target.device.type != "cuda":
+        raise Invalid("a CUDA graph needs a GPU, real or emulated")
+    if case.check == Check.GRAPH and subject.function is not None and trial.has_host_sync:
+        raise Invalid("a function that waits for the GPU does not claim to be captured")
+    if case.check == Check.COMPILED and subject.function is not None:
+        raise Invalid("only an op is checked under torch.compile")
+    if case.check == Check.BACKWARD and (
+        subject.reference is None or not subject.may_have_backward
+    ):
+        raise Invalid("it has no backward of its own, or no reference")
+
+
+def _check_option_is_heeded(trial: Trial, case: Case, outcome: Outcome) -> None:
+    """An option that only moves a rounding stays inside any bound, so compare two runs."""
+    plain = case.but(options=())
+    moved = trial.expect(case)[1].native
+    values, usual = trial.expect(plain)
+    for name, tensor in tensors_of(usual.native).items():
+        other = moved.get(name)
+        if tensor.dtype not in (torch.float16, torch.bfloat16) or not torch.is_tensor(other):
+            continue
+        if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
+            continue
+        differs = bits(tensor) != bits(other)
+        if differs.sum() < max(16, 0.05 * differs.numel()):
+            continue
+        try:
+            call = trial.admitted(KernelCall(trial.target, values, {}))
+        except (Invalid, NotRun):
+            return
+        if torch.equal(bits(trial.run(call).on_host[name]), bits(outcome.on_host[name])):
+            option, value = case.options[0]
+            message = (
+                f"{name} is the same with {option}={value!r} as with {values[option]!r}, where "
+                f"{differs.float().mean():.0%} of the reference's elements change"
+            )
+            raise Failed(Fault(Kind.IGNORED_OPTION, message))
+        return

@@ -1,0 +1,134 @@
+"""Check a launcher's host code: where it makes tensors and launches, and whether it waits."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from opstrata.emulator import Kind as EmulatorKind
+from opstrata.verify import _emulator, _triton
+from opstrata.verify._checks.call import KernelCall, Outcome
+from opstrata.verify._checks.errors import from_hazard, place_of
+from opstrata.verify._checks.target import usual_gpu
+from opstrata.verify._checks.trial import Trial
+from opstrata.verify._errors import in_a_line
+from opstrata.verify._findings import Failed, Fault, Invalid, Kind
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._tensors import Arguments, copies_of, copy_of, map_tensors, tensors_in
+
+_SECOND_GPU = torch.device("cuda", 1)
+
+
+def check_host_code(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
+    target = trial.target
+    values, _ = trial.expect(case)
+    if _emulator.is_real_gpu(target.device):
+        call.refill(values)
+        with _triton.launches_on_gpu() as launches:
+            _look_for_sync(trial, call.arguments)
+        target.has_launched |= bool(launches)
+        return
+    if not target.is_emulated or not _emulator.HAS_TRITON:
+        raise Invalid("it is no kernel for a GPU")
+    if _runs_with_devices_told_apart(trial, values):
+        with _on_second_gpu(trial, values) as (_, arguments), torch.cuda.device(_SECOND_GPU):
+            _look_for_sync(trial, arguments)
+        _look_for_wrong_device(trial, values)
+
+
+@contextmanager
+def _on_second_gpu(
+    trial: Trial, values: Arguments
+) -> Iterator[tuple[_emulator.Session, Arguments]]:
+    """The arguments on cuda:1 of two emulated GPUs, of which cuda:0 is the current one."""
+    target, copies = trial.target, copies_of(values)
+    platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
+    with (
+        torch.no_grad(),
+        _emulator.on_second_gpu(platform, budget=trial.budget, config=0) as session,
+    ):
+        arguments = map_tensors(
+            lambda path, t: copy_of(t, device="cpu" if path in target.host_paths else None), copies
+        )
+        for name, value in arguments.items():
+            if isinstance(value, torch.device):
+                arguments[name] = _SECOND_GPU
+        yield session, arguments
+
+
+def _runs_with_devices_told_apart(trial: Trial, values: Arguments) -> bool:
+    """Other cases count every tensor as the GPU's, and so miss one that is made on the CPU."""
+    target = trial.target
+    try:
+        with _on_second_gpu(trial, values) as (_, arguments), torch.cuda.device(_SECOND_GPU):
+            target.run(arguments)
+    except Exception as error:
+        outcome = target.explained(error)
+        if not isinstance(outcome, Failed):
+            raise outcome from error
+        if not target.has_launched and (target.kernel is None or not target.is_for_gpu):
+            return False  # It may be meant for a CPU.
+        message = f"once the CPU and the GPU are told apart, {outcome.fault.message}"
+        raise Failed(Fault(Kind.WRONG_DEVICE, message, outcome.fault.place)) from error
+    return True
+
+
+def _look_for_sync(trial: Trial, arguments: Arguments) -> None:
+    """The call has just run without an error, so any now is the wait's."""
+    try:
+        with torch.no_grad(), _refusing_to_wait():
+            trial.target.run(arguments)
+    except Exception as error:
+        place = place_of(error)
+        message = "the host waits for the GPU, which stalls both and rules out a CUDA graph"
+        trial.observed.hazards.append(Fault(Kind.HOST_SYNC, _at(message, place), place))
+        trial.has_host_sync = True
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch's debug mode leaves out an explicit `synchronize`."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    mode = torch.cuda.get_sync_debug_mode()
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(torch.cuda, "synchronize", refuse),
+        mock.patch.object(torch.accelerator, "synchronize", refuse),
+    ):
+        warnings.simplefilter("ignore")  # That the debug mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+def _look_for_wrong_device(trial: Trial, values: Arguments) -> None:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    hazards = trial.observed.hazards
+    try:
+        with _on_second_gpu(trial, values) as (session, arguments):
+            returned = trial.target.run(arguments)
+            is_astray = any(
+                each.is_cuda and each.device.index == 0 for each in tensors_in(returned)
+            )
+    except Exception as error:
+        place = place_of(error)
+        message = f"with its tensors on cuda:1 and cuda:0 current, it raises {in_a_line(error)}"
+        hazards.append(Fault(Kind.WRONG_DEVICE, _at(message, place), place))
+        return
+    launches = [each for each in session.gpu.hazards if each.kind == EmulatorKind.WRONG_DEVICE]
+    hazards += map(from_hazard, launches[:1])
+    if is_astray and not launches:
+        message = "with its tensors on cuda:1 and cuda:0 current, it returns a tensor on cuda:0"
+        hazards.append(Fault(Kind.WRONG_DEVICE, message))
+
+
+def _at(message: str, place: str) -> str:
+    return f"{message} ({place})" if place else message

@@ -1,0 +1,169 @@
+"""Look for 32-bit offsets that wrap, in a call whose tensors really have over 2^31 elements.
+
+Memory that is never touched is free, and the emulator runs only a few programs of each launch, so
+this takes milliseconds. The values are then meaningless, and only an overflow counts as a fault.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opstrata.emulator import KernelFault
+from opstrata.emulator import Kind as EmulatorKind
+from opstrata.verify import _emulator
+from opstrata.verify._checks.call import KernelCall, Outcome
+from opstrata.verify._checks.errors import from_kernel_fault
+from opstrata.verify._checks.hollow import MOST_COMPUTED, skipping_huge_work
+from opstrata.verify._checks.target import usual_gpu
+from opstrata.verify._checks.trial import Trial
+from opstrata.verify._findings import Failed, Invalid, NotRun
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._inputs.example import tiled
+from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
+from opstrata.verify._inputs.roles import IntegerRoles, extents_of
+from opstrata.verify._inputs.segments import Extent, Form
+from opstrata.verify._tensors import (
+    Arguments,
+    Results,
+    copy_of,
+    describe,
+    replaced,
+    tensors_of,
+    untouched,
+)
+
+_WELL_PAST = 1.25 * INT32_RANGE
+# A tensor that is this many times smaller than the largest, such as its scales, stays below 2^31.
+_SMALLER = 16
+_LARGEST_SIZE = 2**33
+_SAMPLE_SIZES = (128, 32, 16, 4)  # Sizes that are rounded up to blocks grow in step from these.
+_MOST_IN_A_SAMPLE = 600_000
+_BUDGET = 400_000_000
+
+
+def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
+    target = trial.target
+    if not target.has_launched:
+        raise Invalid("it launches no Triton kernel")
+    growth = _Growth(trial, case)
+    arguments = growth.huge_call()
+    trial.observed.arguments = describe(arguments)
+    platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
+    tensors = tensors_of(arguments)
+    emulation = _emulator.probing(tensors, platform=platform, budget=_BUDGET, samples_grids=True)
+    try:
+        with torch.no_grad(), emulation, skipping_huge_work():
+            if not trial.maker.assumptions.admit(arguments):
+                raise Invalid("it is outside what was assumed")
+            if target.kernel is not None and (reason := target.kernel.rejects(arguments, platform)):
+                raise NotRun(reason)
+            target.run(arguments)
+    except (Invalid, NotRun):
+        raise
+    except (Exception, _emulator.OverBudget) as error:
+        if isinstance(error, KernelFault) and error.kind == EmulatorKind.OFFSET_OVERFLOW:
+            raise Failed(from_kernel_fault(error)) from None
+        raise NotRun("could not be followed to its end with 2^31 elements") from None
+
+
+class _Growth:
+    """How a call grows with one size, from two small calls."""
+
+    def __init__(self, trial: Trial, case: Case) -> None:
+        assert case.along is not None
+        per_unit = trial.observed.elements / max(case.size(case.along), 1)
+        sizes = [size for size in _SAMPLE_SIZES if 2 * size * per_unit <= _MOST_IN_A_SAMPLE]
+        for self._step in (*sizes, case.size(case.along)):
+            cases = [case.resized(**{case.along: n * self._step}) for n in (1, 2)]
+            try:
+                calls = [_with_results(trial, each) for each in cases]
+            except (Failed, Invalid, NotRun):
+                continue
+            self._arguments, self._roles = calls[0][0], trial.maker.roles(cases[0])
+            self._first, self._second = (extents_of({**c, "": dict(r)}) for c, r in calls)
+            if self._first.keys() == self._second.keys():
+                return
+        raise Invalid(f"{case.along} cannot grow")
+
+    def _extents(self, steps: int) -> dict[Extent, int]:
+        """At so many times the first call's size."""
+        first, second = self._first, self._second
+        return {e: first[e] + max(second[e] - first[e], 0) * (steps - 1) for e in first}
+
+    def _elements(self, steps: int) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for (path, dim), size in self._extents(steps).items():
+            if dim is not None:
+                counts[path] = counts.get(path, 1) * size
+        return counts
+
+    def _steps_to_overflow(self) -> int:
+        small, large = self._elements(1), self._elements(2**10)
+        growing = {path: count for path, count in large.items() if count > small[path]}
+        if not growing:
+            raise Invalid("no tensor grows with it")
+        chosen = [p for p, count in growing.items() if count * _SMALLER >= max(growing.values())]
+        steps = 2
+        while min(self._elements(steps)[path] for path in chosen) < _WELL_PAST:
+            steps += math.ceil(steps / 8)
+        if steps * self._step > _LARGEST_SIZE:
+            raise Invalid("no real call is so large")
+        return steps
+
+    def huge_call(self) -> dict[str, Any]:
+        extents, tensors = self._extents(self._steps_to_overflow()), {}
+        for path, tensor in tensors_of(self._arguments).items():
+            shape = [extents[path, dim] for dim in range(tensor.ndim)]
+            is_same = shape == list(tensor.shape)
+            if is_same or (not tensor.is_floating_point() and math.prod(shape) <= MOST_COMPUTED):
+                values = copy_of(tensor) if is_same else tiled(tensor, shape)
+                tensors[path] = _moved_to_the_end(path, values, self._roles, self._first, extents)
+                continue
+            try:
+                tensors[path] = untouched(
+                    shape, dense_strides(shape, order_of(tensor)), tensor.dtype
+                )
+            except MemoryError as error:
+                raise NotRun(f"offsets past 2^31: {error}") from None
+        scalars = {
+            name: size
+            for (name, dim), size in extents.items()
+            if dim is None and name and name not in self._roles.maxima
+        }
+        return replaced(self._arguments, tensors) | scalars
+
+
+def _with_results(trial: Trial, case: Case) -> tuple[Arguments, Results]:
+    values = trial.values(case)
+    if trial.subject.reference is None:
+        return values, trial.run(KernelCall(trial.target, values, {})).on_host
+    try:
+        return values, trial.subject.reference_results(values)
+    except Exception as error:
+        raise Invalid(str(error)) from None
+
+
+def _moved_to_the_end(
+    path: str,
+    values: Tensor,
+    roles: IntegerRoles,
+    before: Mapping[Extent, int],
+    after: Mapping[Extent, int],
+) -> Tensor:
+    """Indices and offsets, shifted to the far end of what they point into."""
+    shift, role = 0, roles.ranges.get(path)
+    if role is not None and role.limits and not role.is_length:
+        grown = [
+            math.prod(after[each] for each in product) - math.prod(before[each] for each in product)
+            for product in role.limits
+        ]
+        shift = max(grown)
+    for group in roles.segments:
+        if group.total is not None and group.forms.get(path) not in (None, Form.LENGTHS):
+            shift = after[group.total] - before[group.total]
+    if not shift or int(values.max()) + shift > torch.iinfo(values.dtype).max:
+        return values
+    return values.where(values < 0, values + shift)

@@ -1,0 +1,224 @@
+"""The kernel under test, and the surroundings in which it runs."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from opstrata.core import Kernel
+from opstrata.emulator import is_emulated
+from opstrata.platforms import Platform, get_platform, use_platform
+from opstrata.signatures import FormatSignature
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._checks.errors import explained
+from opstrata.verify._subject import Subject
+from opstrata.verify._tensors import Arguments, copies_of, tensors_of
+
+_STAND_INS = ("h100", "b200", "mi300x", "a100")
+_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_SLOW_PREPARATION = 0.5  # Seconds.
+
+
+class Target:
+    """One kernel on one device.
+
+    Args:
+        subject: What is verified.
+        kernel: Which of its kernels, if it is an @op.
+        device: Where the kernel's tensors are.
+        signature: The format that is tried, which decides the GPU that a CPU plays.
+        kernel_threads: How many threads a kernel for the CPU gets.
+        host_paths: The tensors that stay on the CPU even if `device` is a GPU.
+
+    Attributes:
+        stand_in: The GPU that the CPU plays, if it plays one.
+        has_launched: Whether the kernel has launched a Triton kernel in any call so far.
+        session: The emulator's record of the latest call, if it was emulated.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        kernel: Kernel | None,
+        device: torch.device,
+        signature: FormatSignature | None = None,
+        kernel_threads: int = 1,
+        host_paths: Collection[str] = (),
+    ) -> None:
+        self.subject, self.kernel, self.device, self.host_paths = (
+            subject,
+            kernel,
+            device,
+            host_paths,
+        )
+        self.has_launched = False
+        self.session: _emulator.Session | None = None
+        self._threads = kernel_threads
+        self._seconds_preparing = 0.0
+        self._dispatch_key = None
+        self.stand_in: Platform | None = None
+        if device.type != "cpu":
+            return
+        if kernel is not None:
+            self.stand_in = _stand_in_for(kernel, signature)
+        elif subject.function is not None:
+            self.stand_in = usual_gpu()
+        elif _is_only_for_cuda(subject.overload):
+            self.stand_in, self._dispatch_key = usual_gpu(), "CUDA"
+
+    @property
+    def is_for_gpu(self) -> bool:
+        """Whether it is meant for a GPU, and not just able to run on one."""
+        if self.kernel is not None:
+            return self.kernel.platform is not None and "cpu" not in self.kernel.platform.kinds
+        return self.subject.function is not None or self._dispatch_key is not None
+
+    @property
+    def platform(self) -> Platform:
+        return self.stand_in or get_platform(self.device)
+
+    @property
+    def is_emulated(self) -> bool:
+        if self.device.type == "cpu":
+            return self.has_launched or self.stand_in is not None
+        return _emulator.is_emulated_gpu(self.device)
+
+    @property
+    def ran_on(self) -> str:
+        """As a report says it."""
+        if _emulator.is_emulated_gpu(self.device):
+            return f"emulated as {self.platform.name}"
+        if not self.is_emulated:
+            return f"on {self.device}"
+        how = "emulated" if self.has_launched else "on cpu"
+        return how if self.stand_in is None else f"{how} as {self.stand_in.name}"
+
+    def explained(self, error: Exception) -> Exception:
+        return explained(error, has_no_gpu=self.stand_in is not None or is_emulated())
+
+    def declines(self, arguments: Arguments, *, prepare: bool) -> str | None:
+        """Why the kernel would not serve this call. With `prepare`, after any slow step."""
+        kernel = self.kernel
+        if kernel is None:
+            return None
+        if kernel.when is None:
+            return kernel.rejects(arguments, self.platform)
+        with torch.no_grad(), self.surroundings(arguments):
+            reason = kernel.rejects(arguments, get_platform(self.device))
+            if reason is None or kernel.prepare is None:
+                return reason
+            if not prepare and self._seconds_preparing > _SLOW_PREPARATION:
+                return "would need another slow prepare()"
+            start = time.perf_counter()
+            self.subject.call(kernel.prepare, arguments)
+            self._seconds_preparing += time.perf_counter() - start
+            return kernel.rejects(arguments, get_platform(self.device))
+
+    def may_serve(self, arguments: Arguments) -> bool:
+        """For planning, where neither a slow step nor an error is welcome."""
+        if self.kernel is None or self.kernel.prepare is not None:
+            return True
+        try:
+            return self.declines(self._on_device(arguments), prepare=False) is None
+        except Exception:
+            return True
+
+    def _on_device(self, arguments: Arguments) -> Arguments:
+        """A `when` may ask where its tensors are."""
+        if self.device.type == "cpu" or self.kernel is None or self.kernel.when is None:
+            return arguments
+        return copies_of(arguments, self.device)
+
+    def run(self, arguments: Arguments) -> Any:
+        """The kernel's own result, before an op has copied or mended anything."""
+        subject = self.subject
+        if subject.function is not None:
+            return subject.call(subject.function, arguments)
+        if self.kernel is None or subject.op is None:
+            return _torch.call_under_modes(subject.overload, dict(arguments), self._dispatch_key)
+        if self.kernel.name == "reference":  # It may return views, which the op then copies.
+            with subject.op.use("reference"):
+                return subject.op(**arguments)
+        return subject.call(self.kernel.function, arguments)
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Within the block, calling the op itself runs this kernel."""
+        with ExitStack() as stack:
+            if self.stand_in is not None:
+                stack.enter_context(use_platform(self.stand_in))
+            if self.subject.op is not None and self.kernel is not None:
+                stack.enter_context(self.subject.op.use(self.kernel.name))
+            yield
+
+    @contextmanager
+    def surroundings(self, arguments: Arguments | None, **probe: Any) -> Iterator[None]:
+        """Within the block the kernel runs as on its GPU.
+
+        On the emulator it may touch `arguments` only at their own elements, and write only those
+        that it declares. `probe` holds the emulator's other settings.
+        """
+        tensors = None if arguments is None else tensors_of(arguments)
+        writable = [path for path in tensors or () if self.subject.writes(path)]
+        is_native = self.stand_in is None and not self.has_launched
+        with ExitStack() as stack:
+            stack.enter_context(threads(self._threads if is_native else 1))
+            if self.device.type == "cpu" and _emulator.HAS_TRITON:
+                # Products are exact here. A hazard says where a GPU's would not be.
+                emulation: Any = _emulator.probing(
+                    tensors, writable=writable, platform=self.stand_in, has_exact_dots=True, **probe
+                )
+            else:
+                if self.stand_in is not None:
+                    stack.enter_context(use_platform(self.stand_in))
+                emulation = _emulator.reporting(tensors, writable=writable, **probe)
+            self.session = session = stack.enter_context(emulation)
+            try:
+                yield
+            finally:
+                if session is not None and session.gpu.launches:
+                    self.has_launched = True
+
+
+@contextmanager
+def threads(count: int) -> Iterator[int]:
+    """Within the block torch has so many threads. Gives how many it had before."""
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield before
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+def _named(name: str) -> Platform:
+    with use_platform(name) as platform:
+        return platform
+
+
+def usual_gpu() -> Platform:
+    """The one that is emulated already, or else an H100."""
+    return get_platform("cuda") if is_emulated() else _named(_STAND_INS[0])
+
+
+def _stand_in_for(kernel: Kernel, signature: FormatSignature | None) -> Platform | None:
+    need = kernel.platform
+    if need is None or "cpu" in need.kinds:
+        return None
+    names = list(_STAND_INS)
+    if any(each.storage_dtype in _FNUZ for each in (signature or {}).values()):
+        names.insert(0, "mi300x")
+    for platform in map(_named, names):
+        if need.rejects(platform) is None:
+            return platform
+    return Platform(need.kinds[0], arch=need.min_arch, features=need.features)
+
+
+def _is_only_for_cuda(overload: Any) -> bool:
+    anywhere = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    runs_here = any(_torch.has_kernel(overload, key) for key in anywhere)
+    return overload.namespace != "aten" and _torch.has_kernel(overload, "CUDA") and not runs_here

@@ -1,0 +1,29 @@
+"""The error for a wrong call, as opposed to a failed check."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """The command prints its message as one line, and exits with 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """An error that offers the nearest valid name, or lists them all if none is near."""
+    names = list(dict.fromkeys(known))
+    lowered = {candidate.lower(): candidate for candidate in names}
+    nearest = difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0.5)
+    if nearest:
+        return UsageError(f"unknown {kind} {name!r}; did you mean {lowered[nearest[0]]!r}?")
+    return UsageError(f"unknown {kind} {name!r}; choose from {', '.join(names) or 'nothing yet'}")
+
+
+def first_line(error: BaseException) -> str:
+    """The start of the error's message, or the name of its class if it has none."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def in_a_line(error: BaseException) -> str:
+    """As in "ValueError: x must be a matrix"."""
+    name, text = type(error).__name__, first_line(error)
+    return name if text == name else f"{name}: {text}"

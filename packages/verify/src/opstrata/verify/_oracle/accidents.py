@@ -1,0 +1,134 @@
+"""Notice where a reference takes an integer only by accident, and not because it means to."""
+
+import sys
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opstrata.verify import _torch
+from opstrata.verify._emulator import OverBudget
+from opstrata.verify._oracle import aten
+from opstrata.verify._subject import Subject
+from opstrata.verify._tensors import Arguments, Results, are_identical, is_number_type, tensors_in
+
+_INDEXING = ("index", "index_put", "_index_put_impl")
+_ACCUMULATING = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount")
+_MOST_OPS = 50_000
+
+
+class Accidents(_torch.DispatchMode):
+    """Watches one run of a reference. A run of very many ops raises OverBudget.
+
+    Args:
+        redirects: Send each negative element of an index tensor to row 0, and not round to the
+            end. If the results stay the same, the reference drops what it picks there.
+
+    Attributes:
+        wrapped_tensors: The places in the code where an index tensor had a negative element.
+        wrapped_numbers: Those where a plain index or an end of a slice was negative.
+        overwrites: Whether one op wrote to an element twice, so that its order decides.
+        accumulates: Whether an op added into elements that an index picks.
+    """
+
+    def __init__(self, redirects: bool = False) -> None:
+        super().__init__()
+        self.wrapped_tensors: set[Hashable] = set()
+        self.wrapped_numbers: set[Hashable] = set()
+        self.overwrites = False
+        self.accumulates = False
+        self._redirects = redirects
+        self._ops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._ops += 1
+        if self._ops > _MOST_OPS:
+            raise OverBudget
+        name, kwargs = aten.name_of(func), kwargs or {}
+        if name in _INDEXING:
+            args = (args[0], [self._watched(index) for index in args[1]], *args[2:])
+            if name != "index":
+                self._note_put(args[1], accumulates=len(args) > 3 and args[3])
+        elif name in ("select", "slice"):
+            if any(isinstance(each, int) and each < 0 for each in args[2:4]):
+                self.wrapped_numbers.add(_place_in_reference())
+        elif name in _ACCUMULATING:
+            self.accumulates = True
+        elif name in ("scatter", "index_copy") and isinstance(args[3], Tensor):
+            ordered = args[2].sort(args[1] if name == "scatter" else 0).values
+            if ordered.ndim and (ordered.diff(dim=args[1] if name == "scatter" else 0) == 0).any():
+                self.overwrites = True
+        result = func(*args, **kwargs)
+        return result.zero_() if name in aten.EMPTIES else result  # So that runs can be compared.
+
+    def _watched(self, index: Tensor | None) -> Tensor | None:
+        if index is None or not _holds_positions(index) or not (index < 0).any():
+            return index
+        self.wrapped_tensors.add(_place_in_reference())
+        return index.clamp(min=0) if self._redirects else index
+
+    def _note_put(self, indices: list[Tensor | None], accumulates: bool) -> None:
+        given = [index for index in indices if index is not None]
+        if accumulates:
+            self.accumulates = True
+        elif given and all(map(_holds_positions, given)):
+            targets = torch.stack([each.flatten() for each in torch.broadcast_tensors(*given)], 1)
+            if len(targets) > 1 and len(targets.unique(dim=0)) < len(targets):
+                self.overwrites = True
+
+
+def watched_results(
+    subject: Subject, arguments: Arguments, accidents: Accidents | None = None
+) -> Results | None:
+    """What the reference yields, or None if it refuses the call or takes very long."""
+    try:
+        with accidents or Accidents():
+            return subject.reference_results(arguments)
+    except (Exception, OverBudget):
+        return None
+
+
+def is_meant(subject: Subject, usual: Arguments, hard: Arguments, may_overwrite: bool) -> bool:
+    """Whether the reference takes the `hard` integers on purpose, as it does the `usual` ones."""
+    before, after = Accidents(), Accidents()
+    usual_results = watched_results(subject, usual, before)
+    hard_results = watched_results(subject, hard, after)
+    if usual_results is None or hard_results is None:
+        return False
+    if after.wrapped_numbers - before.wrapped_numbers:
+        return False
+    if after.overwrites and not before.overwrites and not may_overwrite:
+        return False
+    if _has_nan(hard_results) and not _has_nan(usual_results):  # Such as the mean of nothing.
+        return False
+    if after.wrapped_tensors and _uses_what_wraps(subject, hard, hard_results):
+        return bool(before.wrapped_tensors) and _uses_what_wraps(subject, usual, usual_results)
+    return True
+
+
+def _uses_what_wraps(subject: Subject, arguments: Arguments, results: Results) -> bool:
+    redirected = watched_results(subject, arguments, Accidents(redirects=True))
+    return redirected is None or not are_identical(redirected, results)
+
+
+def _has_nan(results: Results) -> bool:
+    floats = [tensor for tensor in tensors_in(results) if is_number_type(tensor.dtype)]
+    return any(tensor.float().isnan().any() for tensor in floats)
+
+
+def _holds_positions(index: Tensor) -> bool:
+    return index.dtype in (torch.int32, torch.int64)
+
+
+def _place_in_reference() -> Hashable:
+    """The instruction of the reference's own code that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and module.partition(".")[0] != "torch":
+            if not module.startswith("opstrata.emulator"):
+                return frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return None

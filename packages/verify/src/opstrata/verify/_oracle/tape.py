@@ -1,0 +1,215 @@
+"""Record the aten ops that a reference runs, so that they can be replayed in float64.
+
+Passing float64 inputs would not do: a reference casts to float32 itself, checks dtypes, and asks
+`torch.finfo` about them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opstrata.core import registered_ops
+from opstrata.verify import _torch
+from opstrata.verify._emulator import OverBudget
+from opstrata.verify._oracle import aten
+from opstrata.verify._tensors import copy_of, is_fp8, is_number_type, tensors_in
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the recorded run. Views of the same memory have the same `storage`."""
+
+    number: int
+    dtype: torch.dtype
+    storage: int
+
+
+@dataclass
+class Step:
+    """One op of the recorded run.
+
+    Attributes:
+        func: The aten overload.
+        name: Its name in the tables of `aten`.
+        operands: Its flattened arguments, with a Slot for each tensor.
+        structure: How `operands` fold back into positional and keyword arguments.
+        inputs: The slots among `operands`.
+        outputs: The slots of its results.
+        rounds: Whether it does arithmetic on floats.
+        terms: Roughly how many values it sums for each result.
+        is_stable: Whether it is a sort that keeps equal values in order.
+        feeds_dot: Whether its result reaches a matrix product.
+        multiplies_fp8: Whether it is a product of two tensors that come from fp8 data.
+        is_final: Whether its result is only moved into an output, whose rounding is known.
+    """
+
+    func: Any
+    name: str
+    operands: list[Any]
+    structure: Any
+    inputs: list[Slot]
+    outputs: list[Slot]
+    rounds: bool
+    terms: int
+    is_stable: bool
+    feeds_dot: bool = False
+    multiplies_fp8: bool = False
+    is_final: bool = False
+
+    @property
+    def reinterprets(self) -> bool:
+        return self.func is torch.ops.aten.view.dtype
+
+    def run(self, operands: list[Any]) -> list[Tensor]:
+        """The tensors that it gives for these flattened arguments."""
+        args, kwargs = _torch.tree_unflatten(operands, self.structure)
+        return tensors_in(self.func(*args, **kwargs))
+
+
+class Tape(_torch.DispatchMode):
+    """The steps of one run of a reference. More than `max_steps` raise OverBudget.
+
+    Attributes:
+        steps: The ops, in order.
+        leaves: By slot number, each tensor that no step made, as it was then, widened to float64.
+        is_random: Whether any step draws random numbers.
+        can_replay: False if it wrote to the bits of a float, which a wider copy cannot follow.
+    """
+
+    def __init__(self, max_steps: float = math.inf) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.leaves: dict[int, Tensor] = {}
+        self.is_random = False
+        self.can_replay = True
+        self._max_steps = max_steps
+        self._slots: dict[int, tuple[Slot, Tensor]] = {}  # Holding a tensor keeps its id unique.
+        self._written: set[int] = set()
+        self._reinterpreted: set[int] = set()
+
+    def record(self, run: Callable[[], T]) -> T:
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), self:
+            result = run()
+        self._mark_fp8_products()
+        self._mark_what_steps_feed()
+        return result
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        """None for a tensor that no step touched."""
+        found = self._slots.get(id(tensor))
+        return None if found is None else found[0]
+
+    def starting_values(self) -> dict[int, Tensor]:
+        """The leaves, with a fresh copy of each that a replay would write to."""
+        values = dict(self.leaves)
+        for slot, _ in self._slots.values():
+            if slot.number in values and slot.storage in self._written:
+                values[slot.number] = copy_of(values[slot.number])
+        return values
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (body := _body_of(func)) is not None:
+            with self:
+                return body(*args, **kwargs)
+        if len(self.steps) >= self._max_steps:
+            raise OverBudget
+        name = aten.name_of(func)
+        flat, structure = _torch.tree_flatten((args, kwargs))
+        operands = [self._input(each) if isinstance(each, Tensor) else each for each in flat]
+        result = func(*args, **kwargs)
+        if name in aten.EMPTIES:
+            result.zero_()
+        tensors = tensors_in(result)
+        outputs = [self._slot(tensor) for tensor in tensors]
+        is_exact = (
+            func.is_view or name in aten.MOVES or name in aten.CHOICES or name in aten.EMPTIES
+        )
+        rounds = not is_exact and any(is_number_type(slot.dtype) for slot in outputs)
+        given = [each for each in flat if isinstance(each, Tensor)]
+        step = Step(
+            func,
+            name,
+            operands,
+            structure,
+            inputs=[each for each in operands if isinstance(each, Slot)],
+            outputs=outputs,
+            rounds=rounds,
+            terms=_terms(func, name, given, tensors) if rounds else 0,
+            is_stable=bool(kwargs.get("stable")),
+        )
+        self._add(step)
+        return result
+
+    def _add(self, step: Step) -> None:
+        self.steps.append(step)
+        storages = {slot.storage for slot in step.outputs}
+        if step.reinterprets:
+            if any(slot.dtype.is_floating_point for slot in (*step.inputs, *step.outputs)):
+                self._reinterpreted |= storages
+        if _torch.schema_of(step.func).is_mutable:
+            self._written |= storages
+            if not storages or storages & self._reinterpreted:
+                self.can_replay = False
+        if torch.Tag.nondeterministic_seeded in step.func.tags:
+            self.is_random = True
+
+    def _input(self, tensor: Tensor) -> Slot:
+        if id(tensor) not in self._slots:
+            self.leaves[self._slot(tensor).number] = copy_of(tensor, dtype=wide(tensor.dtype))
+        return self._slot(tensor)
+
+    def _slot(self, tensor: Tensor) -> Slot:
+        if id(tensor) not in self._slots:
+            slot = Slot(len(self._slots), tensor.dtype, _torch.storage_id(tensor))
+            self._slots[id(tensor)] = slot, tensor
+        return self._slots[id(tensor)][0]
+
+    def _mark_fp8_products(self) -> None:
+        from_fp8: set[int] = set()
+        for step in self.steps:
+            holds_fp8 = [slot.storage in from_fp8 or is_fp8(slot.dtype) for slot in step.inputs]
+            if step.name in aten.MATRIX_PRODUCTS:
+                step.multiplies_fp8 = all(holds_fp8[-2:])
+            if any(holds_fp8) and step.name not in aten.DOTS:
+                from_fp8.update(slot.storage for slot in step.outputs)
+
+    def _mark_what_steps_feed(self) -> None:
+        feeds_arithmetic: set[int] = set()
+        feeds_dot: set[int] = set()
+        for step in reversed(self.steps):
+            step.feeds_dot = any(slot.storage in feeds_dot for slot in step.outputs)
+            if step.feeds_dot or step.name in aten.DOTS:
+                feeds_dot.update(slot.storage for slot in step.inputs)
+            step.is_final = not any(slot.storage in feeds_arithmetic for slot in step.outputs)
+            if not step.is_final or not (step.name in aten.MOVES or step.func.is_view):
+                feeds_arithmetic.update(slot.storage for slot in step.inputs)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """What a replay computes in, where the recorded run had this dtype."""
+    return torch.float64 if is_number_type(dtype) else dtype
+
+
+def _body_of(func: Any) -> Callable[..., Any] | None:
+    """The code to record in place of an op that is made of others: a composite, or an @op."""
+    if func.namespace != "aten":
+        return next((op.reference for op in registered_ops() if op.overload is func), None)
+    return func.decompose if _torch.has_kernel(func, "CompositeImplicitAutograd") else None
+
+
+def _terms(func: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    if torch.Tag.pointwise in func.tags or not inputs or not outputs:
+        return 0
+    if name in aten.DOTS:
+        left = inputs[1] if name in aten.DOTS_WITH_BIAS else inputs[0]
+        return max(left.shape[-1], 1)
+    reduced = max(tensor.numel() for tensor in inputs) // max(outputs[0].numel(), 1)
+    return reduced if reduced > 1 else max(inputs[0].shape, default=0)

@@ -1,0 +1,1 @@
+"""Choose the cases for one kernel in one dtype and format."""

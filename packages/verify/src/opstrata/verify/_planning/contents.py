@@ -1,0 +1,126 @@
+"""The cases that change what the tensors hold."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from opstrata.verify._emulator import OverBudget
+from opstrata.verify._inputs.case import ALL, Case
+from opstrata.verify._inputs.integers import INTEGER_KINDS
+from opstrata.verify._inputs.roles import IntegerRoles
+from opstrata.verify._inputs.values import NONFINITE, PATTERNS, SIGNED, STALE
+from opstrata.verify._oracle.ignored import ignored_elements
+from opstrata.verify._planning.baseline import Baseline
+from opstrata.verify._tensors import parameter_of, tensors_of
+
+_FOR_LATER_TENSORS = ("zeros", "tiny", "large", "outliers", "shifted", "negative")
+_FOR_ALL_AT_ONCE = ("zeros", "tiny", "moderate", "large", "outliers")
+_NEED_WIDE_RANGE = ("minute", "huge")
+_HAVE_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+# What is tried where the generator declares nothing: in the first tensor, and in the others.
+_UNDECLARED_FIRST = ("nan", "-inf-prefix", "-inf-row", "-inf", "-inf-suffix", "inf", "nan-row")
+_UNDECLARED_LATER = ("nan", "-inf-row", "nan-row")
+_FOR_GROWN_SIZES = ("last", "below-edges", "edges", "above-edges")
+
+
+class Contents:
+    """With no reference there are none, since nothing could say which values are valid.
+
+    Attributes:
+        signed: The float tensors that may take any value.
+    """
+
+    def __init__(self, baseline: Baseline) -> None:
+        self._maker, self._base = baseline.maker, baseline.base
+        self._arguments, self._tensors = baseline.arguments, tensors_of(baseline.arguments)
+        self._has_reference = self._maker.subject.reference is not None
+        self._changeable = self._maker.changeable(self._arguments) if self._has_reference else []
+        self.signed = self._maker.signed(self._arguments) if self._has_reference else []
+
+    @functools.cached_property
+    def _roles(self) -> IntegerRoles:
+        return self._maker.roles(self._base)
+
+    @property
+    def has_segments(self) -> bool:
+        return bool(self._roles.segments)
+
+    @property
+    def has_indices(self) -> bool:
+        return any(role.limits and not role.is_length for role in self._roles.ranges.values())
+
+    def floats(self) -> Iterator[Case]:
+        for index, path in enumerate(self._changeable):
+            if path not in self.signed:
+                kinds = ["varied", "lower", "higher"]
+            else:
+                kinds = ["varied", *(_FOR_LATER_TENSORS if index else SIGNED)]
+            if self._tensors[path].dtype not in _HAVE_WIDE_RANGE:
+                kinds = [kind for kind in kinds if kind not in _NEED_WIDE_RANGE]
+            yield from (self._base.holding(path, kind) for kind in kinds)
+        if len(self.signed) > 1:
+            yield from (self._base.holding(ALL, kind) for kind in _FOR_ALL_AT_ONCE)
+
+    def draws(self) -> Iterator[Case]:
+        """Other seeds, and more of them where there are integers to draw."""
+        has_integers = not all(tensor.is_floating_point() for tensor in self._tensors.values())
+        return (self._base.but(draw=draw) for draw in range(2, 10 if has_integers else 4))
+
+    def nonfinite(self, home: Case, patterns: Sequence[str] | None = None) -> Iterator[Case]:
+        for path, kind in self._nonfinite_kinds():
+            if patterns is None or kind.endswith(tuple(patterns)):
+                yield home.holding(path, kind)
+
+    def _nonfinite_kinds(self) -> Iterator[tuple[str, str]]:
+        declared = self._maker.hooks.nonfinite_values()
+        if declared is None:
+            for index, path in enumerate(self.signed):
+                if self._tensors[path].itemsize > 1:
+                    kinds = _UNDECLARED_LATER if index else _UNDECLARED_FIRST
+                    yield from ((path, kind) for kind in kinds)
+            return
+        for path in self._tensors:
+            admitted = [str(float(value)) for value in declared.get(parameter_of(path), ())]
+            for name in NONFINITE:
+                if name in admitted:
+                    yield from ((path, name + pattern) for pattern in PATTERNS)
+
+    @functools.cached_property
+    def _partly_ignored(self) -> list[str]:
+        """The float tensors of which the reference ignores some elements."""
+        if not self._has_reference or not any(map(self._maker.may_be_stale, self._tensors)):
+            return []
+        try:
+            ignored = ignored_elements(self._maker.subject, self._arguments)
+        except (Exception, OverBudget):
+            return []
+        return [path for path in ignored if self._maker.may_be_stale(path)]
+
+    def stale(self) -> Iterator[Case]:
+        tables = [path for path in self._roles.ranges if self._tensors[path].ndim == 2]
+        for path in (*self._partly_ignored, *tables):
+            if path in self._partly_ignored or not self._maker.is_fixed(path):
+                yield self._base.holding(path, STALE)
+
+    def integers(self, home: Case, is_grown: bool = False) -> Iterator[Case]:
+        """At a size that has grown, only what that can change: lengths and the last index."""
+        if not self._has_reference:
+            return
+        paths = [*self._roles.ranges, *(group.path for group in self._roles.segments)]
+        masks = [path for path, tensor in self._tensors.items() if tensor.dtype == torch.bool]
+        for path in paths if is_grown else [*paths, *masks]:
+            if self._maker.is_fixed(path):
+                continue
+            role = self._roles.ranges.get(path)
+            is_length = role is None or role.is_length
+            if path in masks:
+                kinds: Sequence[str] = ("zero", "one")
+            elif is_grown:
+                kinds = _FOR_GROWN_SIZES if is_length else ("last",)
+            else:
+                kinds = INTEGER_KINDS
+            for kind in kinds:
+                yield home.holding(path, kind)
+                if self._partly_ignored and not is_grown and kind in ("one", "padding"):
+                    yield home.holding(path, kind).holding(ALL, STALE)

@@ -1,0 +1,1 @@
+"""What a verification found: the records, their text, and scripts that repeat them."""

@@ -1,0 +1,1 @@
+"""Run the cases of a job, in this process or in one that may crash."""

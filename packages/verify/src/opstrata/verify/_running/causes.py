@@ -1,0 +1,111 @@
+"""Tell a failure that only shows an assumption, or a refusal, from one that shows a bug."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+
+from opstrata.verify._assumptions import Assumption, Assumptions, Premise
+from opstrata.verify._findings import Kind, Raised
+from opstrata.verify._inputs.case import ALL, Case, Check
+from opstrata.verify._inputs.layouts import is_permitted, premise_broken_by, suits
+from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._inputs.values import STALE, special_in
+from opstrata.verify._running.events import Event, Finished
+from opstrata.verify._tensors import Arguments, tensors_of
+
+Passes = Callable[[Case], Generator[Event, None, bool]]
+
+
+def with_cause(
+    case: Case, event: Finished, maker: CallMaker, passes: Passes
+) -> Generator[Event, None, Finished]:
+    """The failure with its assumptions filled in, or the refusal that it turns out to be.
+
+    `passes` runs a simpler case. If that passes, what was left out of it is the cause.
+    """
+    assert event.fault is not None
+    fault, subject = event.fault, maker.subject
+    event = replace(event, is_explained=True)
+    if case.check == Check.OVERFLOW and fault.kind == Kind.OUT_OF_BOUNDS:
+        if (yield from passes(case.but(check=None, along=None))):
+            return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
+
+    if case.layouts and (yield from passes(case.but(layouts=()))):
+        event = replace(event, assumptions=(yield from _layouts_to_blame(case, maker, passes)))
+        if fault.raised is not None and subject.op is None:
+            return _refused(event, "it refuses the layout")
+        if fault.raised == Raised.ON_PURPOSE:
+            message = f"{fault.message}; an op's kernel must decline such a call with when="
+            return replace(event, fault=replace(fault, kind=Kind.REFUSED_LAYOUT, message=message))
+        return event
+    if case.rank and fault.raised is not None:
+        return replace(_refused(event, f"raises for a {case.rank} input"), is_refused=False)
+    if _may_refuse(case, maker, fault.raised):
+        return _refused(event, f"it refuses the call (at {fault.place or 'no line of its own'})")
+
+    nonfinite = _nonfinite_values(case, maker)
+    finite = case.but(values=tuple(pair for pair in case.values if pair not in nonfinite))
+    if nonfinite and (yield from passes(finite)):
+        paths = [None if path == ALL else path for path, _ in nonfinite]
+        return replace(event, assumptions=tuple(Assumption(Premise.FINITE, p) for p in paths))
+    return event
+
+
+def _refused(event: Finished, reason: str) -> Finished:
+    place = "" if event.fault is None else event.fault.place
+    return replace(event, fault=None, skip_reason=reason, is_refused=True, refused_at=place)
+
+
+def _may_refuse(case: Case, maker: CallMaker, raised: Raised | None) -> bool:
+    """A plain function has no `when=`, so raising is how it declines. Its example it must take."""
+    subject = maker.subject
+    if subject.op is not None or raised is None or case.but(check=None) == maker.standard(0):
+        return False
+    return raised == Raised.ON_PURPOSE or subject.reference is None
+
+
+def _layouts_to_blame(
+    case: Case, maker: CallMaker, passes: Passes
+) -> Generator[Event, None, tuple[Assumption, ...]]:
+    """Those of the first tensor that fails on its own, or else of all."""
+    arguments = maker.make(case.but(layouts=()))
+    layouts, tensors = maker.layouts(case, arguments), tensors_of(arguments)
+    for path, layout in list(layouts.items()) if len(layouts) > 1 else []:
+        if not (yield from passes(case.but(layouts=((path, layout),)))):
+            layouts = {path: layout}
+            break
+    premises = {path: premise_broken_by(layout, tensors[path]) for path, layout in layouts.items()}
+    return tuple(
+        Assumption(premise, None if premise == Premise.INT32_OFFSETS else path)
+        for path, premise in premises.items()
+    )
+
+
+def _nonfinite_values(case: Case, maker: CallMaker) -> list[tuple[str, str]]:
+    """The case's NaN and infinities, unless the generator says that the op takes them."""
+    if maker.hooks.nonfinite_values() is not None:
+        return []
+    indices = maker.roles(case).ranges if any(kind == STALE for _, kind in case.values) else ()
+    return [
+        (path, kind)
+        for path, kind in case.values
+        if special_in(kind) or (kind == STALE and path not in indices)
+    ]
+
+
+def within(case: Case, assumptions: Assumptions, arguments: Arguments) -> Case:
+    """The case less the layouts and the values that these assumptions rule out.
+
+    `arguments` are those of any case, for the sake of their paths and ranks.
+    """
+    tensors, layouts, values = tensors_of(arguments), [], []
+    for name, layout in case.layouts:
+        paths = [p for p, t in tensors.items() if suits(layout, t)] if name == ALL else [name]
+        permitted = [p for p in paths if is_permitted(layout, p, tensors[p], assumptions)]
+        layouts += [(name, layout)] if permitted == paths else [(p, layout) for p in permitted]
+    for name, kind in case.values:
+        paths = list(tensors) if name == ALL else [name]
+        floats = [path for path in paths if tensors[path].is_floating_point()]
+        is_nonfinite = kind == STALE or special_in(kind) is not None
+        if not is_nonfinite or not any(assumptions.hold(Premise.FINITE, p) for p in floats):
+            values.append((name, kind))
+    return case.but(layouts=tuple(layouts), values=tuple(values))

@@ -1,0 +1,131 @@
+"""Run a job in a child process, so that a crash or a hang fails one case and no more."""
+
+import multiprocessing
+import signal
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._findings import Fault, Kind
+from opstrata.verify._report.records import Result
+from opstrata.verify._running.events import Finished, Started, note
+from opstrata.verify._running.folding import results_of
+from opstrata.verify._running.job import Job
+from opstrata.verify._running.progress import Progress
+from opstrata.verify._running.series import MAX_HANGS
+from opstrata.verify._running.worker import Signal, work
+
+# Planning, a process's first case and a case that may compile get this many times the limit.
+_PATIENCE = 10
+# A compiler can keep the child from saying anything for as long as it runs.
+_LONGEST_COMPILE = 3600.0
+# Each restart takes a second or so, and each hang takes the limit.
+_MOST = {Kind.CRASH: 24, Kind.HANG: MAX_HANGS}
+
+
+def run_isolated(
+    job: Job, rebuild: Callable[[], Job], timeout: float, threads: int, progress: Progress
+) -> list[Result]:
+    """On a CPU the child is forked, so this process must not have started torch's thread pool.
+
+    Args:
+        job: What to verify.
+        rebuild: Makes the job again in a new process.
+        timeout: The seconds without progress after which a case has hung.
+        threads: How many the child's torch gets.
+        progress: Is shown each event.
+    """
+    forks = not _emulator.is_real_gpu(job.device) and sys.platform == "linux"
+    if forks and job.subject.function is None and not job.is_quick:
+        _torch.import_compiler()
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    watch = _Watch(timeout, progress)
+    while not watch.is_over:
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(rebuild, watch.events, writer, threads))
+        child.start()
+        writer.close()
+        try:
+            watch.follow(reader, child)
+        finally:
+            child.kill()
+            child.join()
+            reader.close()
+    return results_of(job, watch.events)
+
+
+class _Watch:
+    """Collects the events of one child after another."""
+
+    def __init__(self, timeout: float, progress: Progress) -> None:
+        self.events: list[Finished] = []
+        self.is_over = False
+        self._progress = progress
+        self._timeout = self._limit = timeout
+        self._slowest = 0.0
+
+    def follow(self, reader: Connection, child: Any) -> None:
+        """Until the child finishes, dies or must be replaced."""
+        running: Started | None = None
+        is_compiling, has_finished_one = False, False
+        while True:
+            is_routine = running is not None and not running.may_compile and has_finished_one
+            limit = self._limit if is_routine else _PATIENCE * self._timeout
+            start = time.monotonic()
+            if not reader.poll(max(limit, _LONGEST_COMPILE) if is_compiling else limit):
+                # The later hangs of a kernel need not each take as long to be sure of.
+                self._limit = min(self._limit, max(3.0, _PATIENCE * self._slowest))
+                waited = time.monotonic() - start
+                self._lose(running, Fault(Kind.HANG, f"it was stopped after {waited:.3g} s"))
+                return
+            try:
+                message = reader.recv()
+            except EOFError:
+                child.join(5)
+                self._lose(running, Fault(Kind.CRASH, f"the process {_ending(child.exitcode)}"))
+                return
+            if isinstance(message, Exception):
+                raise message
+            is_compiling = message is Signal.COMPILING
+            if message is Signal.DONE:
+                self.is_over = True
+                return
+            if isinstance(message, Started):
+                running = message
+                self._progress.show(message)
+            elif isinstance(message, Finished):
+                if is_routine:
+                    self._slowest = max(self._slowest, time.monotonic() - start)
+                running, has_finished_one = None, True
+                self._add(message)
+                if message.is_fatal:
+                    return
+
+    def _lose(self, running: Started | None, fault: Fault) -> None:
+        if running is not None:
+            self._add(Finished(running.variant, running.case, fault, complexity=running.complexity))
+            return
+        variant = self.events[-1].variant if self.events else 0
+        fault = Fault(fault.kind, f"while the cases were being planned, {fault.message}")
+        self.events.append(Finished(variant, "plain", fault))
+        self.is_over = True
+
+    def _add(self, event: Finished) -> None:
+        self.events.append(event)
+        kind = None if event.fault is None else event.fault.kind
+        if kind is None or kind not in _MOST:
+            return
+        cases = {(e.variant, e.case) for e in self.events if e.fault and e.fault.kind == kind}
+        if len(cases) >= _MOST[kind]:
+            text = f"its remaining cases were not run, after the {len(cases)}th {kind.value}"
+            self.events.append(note(event.variant, text))
+            self.is_over = True
+
+
+def _ending(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"

@@ -1,0 +1,194 @@
+"""Run the cases of one dtype and format, in an order that keeps one failure from hiding others."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+
+from opstrata.verify._assumptions import Premise
+from opstrata.verify._checks.trial import Trial
+from opstrata.verify._findings import Kind, TooLarge
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._planning.baseline import Baseline
+from opstrata.verify._planning.planner import Planner
+from opstrata.verify._running.attempts import Attempts
+from opstrata.verify._running.causes import with_cause, within
+from opstrata.verify._running.events import Event, Finished, note
+from opstrata.verify._running.job import Job
+from opstrata.verify._tensors import Arguments
+from opstrata.verify._text import listed
+
+MAX_HANGS = 6
+# Past this many bugs the verdict is clear, and the costly cases cannot be the smallest.
+_ENOUGH_FAILURES = 12
+_SHRINKING_RUNS = 24
+_NOT_SHRUNK = (Kind.CRASH, Kind.HANG, Kind.COMPILED)
+_TOO_LARGE = str(TooLarge())
+
+Step = Generator[Event, None, Finished]
+
+
+class Series:
+    """The cases of the variant with this `number`, whose format has the number `format_`.
+
+    `history` holds the job's events so far, from this process or an earlier one, and is added to.
+    """
+
+    def __init__(
+        self, job: Job, number: int, format_: int, trial: Trial, history: list[Finished]
+    ) -> None:
+        self._job, self._number, self._format, self._history = job, number, format_, history
+        self._maker = trial.maker
+        self._attempts = Attempts(job, number, trial)
+        self._done = {event.case: event for event in history if event.variant == number}
+        self._aside: dict[str, Finished] = {}  # Cases that were tried only to explain others.
+        self._seen: dict[str, Case] = {}
+
+    def run_given(
+        self, cases: Sequence[Case], arguments: Arguments | None = None
+    ) -> Iterator[Event]:
+        """Just these cases. With `arguments`, less what is assumed, or found to be, of those."""
+        for self._attempts.done, case in enumerate(cases):
+            self._attempts.planned = len(cases)
+            yield from self._run(case if arguments is None else self._worth_trying(case, arguments))
+        self._attempts.require_health()
+
+    def run_planned(self, baseline: Baseline, turn: int) -> Iterator[Event]:
+        self._attempts.trust(baseline.arguments)
+        yield from self._settle_on_a_base(baseline)
+        planner = Planner(baseline, turn)
+        cases = [*baseline.standard, *(planner.quick() if self._job.is_quick else planner.full())]
+        if self._job.example is not None:  # As it is, however large.
+            cases.insert(0, self._maker.standard(0))
+        too_large: dict[str, int] = {}
+        for self._attempts.done, planned in enumerate(cases):
+            self._attempts.planned = len(cases)
+            case = self._worth_trying(planned, baseline.arguments)
+            size = dict(case.sizes).get(case.grown or "", 0)
+            if self._is_pointless(case):
+                yield from self._skip(case, "others had failed")
+            elif case.grown in too_large and size >= too_large[case.grown]:
+                yield from self._skip(case, _TOO_LARGE)
+            else:
+                event = yield from self._run_or_round(case, baseline)
+                if event.skip_reason == _TOO_LARGE and case.grown and size:
+                    too_large[case.grown] = size
+        yield from self._shrink_each_kind()
+        self._attempts.require_health()
+        if baseline.unvaried:
+            names = listed(dict.fromkeys(baseline.unvaried))
+            yield note(self._number, f"{names} stayed as given: the reference ignores other values")
+
+    def _settle_on_a_base(self, baseline: Baseline) -> Iterator[Event]:
+        """Layouts and values are tried at a size that passes, or that size would fail them all."""
+        base, width = baseline.base, baseline.sizes.width
+        if (yield from self._run(base.but(is_worth_preparing=True))).passed:
+            return
+        rounder = [] if width is None else baseline.sizes.rounder(base, width)
+        for case in (*rounder, baseline.aligned, *baseline.standard):
+            if (yield from self._run(case)).passed:
+                baseline.depart_from(case)
+                return
+
+    def _worth_trying(self, case: Case, arguments: Arguments) -> Case:
+        """Less what is assumed, and less the layouts that are known to fail or to be refused."""
+        known = [
+            assumption
+            for event in self._done.values()
+            for assumption in event.assumptions
+            # A launcher that refuses one layout may still be silently wrong in the next.
+            if assumption.premise != Premise.FINITE and (event.fault or case.intricacy > 2)
+        ]
+        return within(case, self._maker.assumptions.and_also(known), arguments)
+
+    def _is_pointless(self, case: Case) -> bool:
+        faults = [
+            e.fault for e in self._done.values() if e.fault and e.counts and not e.assumptions
+        ]
+        plain = self._done.get(str(self._in_format(case).but(check=None, along=None)))
+        if case.check is not None and plain is not None and plain.fault is not None:
+            return True
+        hangs = sum(fault.kind == Kind.HANG for fault in faults)
+        return hangs >= MAX_HANGS or (case.grown is not None and len(faults) >= _ENOUGH_FAILURES)
+
+    def _run_or_round(self, case: Case, baseline: Baseline) -> Step:
+        """A size that the kernel refuses is rounded up until it is taken."""
+        event = yield from self._run(case)
+        if event.is_refused and not event.assumptions and case.grown in dict(case.sizes):
+            assert case.grown is not None
+            for rounder in baseline.sizes.rounder(case, case.grown):
+                if not (event := (yield from self._run(rounder))).is_refused:
+                    break
+        return event
+
+    def _in_format(self, case: Case) -> Case:
+        return case.but(format=self._format)
+
+    def _run(self, case: Case, counts: bool = True) -> Step:
+        """Each case runs once, however often it is asked for."""
+        case = self._in_format(case)
+        self._seen[str(case)] = case
+        known = event = self._done.get(str(case))
+        if event is None:
+            event = self._aside.pop(str(case), None) or (yield from self._attempts.attempt(case))
+            event = replace(event, counts=event.counts and counts)
+        if event.fault is not None and not event.is_explained:
+            event = yield from with_cause(case, event, self._maker, self._passes)
+        if event is not known:
+            yield self._record(event)
+        return event
+
+    def _passes(self, case: Case) -> Generator[Event, None, bool]:
+        event = self._done.get(str(case)) or self._aside.get(str(case))
+        if event is None:
+            event = self._aside[str(case)] = yield from self._attempts.attempt(case)
+        return event.passed
+
+    def _skip(self, case: Case, reason: str) -> Iterator[Event]:
+        text = str(self._in_format(case))
+        if text not in self._done:
+            yield self._record(Finished(self._number, text, skip_reason=reason))
+
+    def _record(self, event: Finished) -> Finished:
+        self._done[event.case] = event
+        self._history.append(event)
+        return event
+
+    def _shrink_each_kind(self) -> Iterator[Event]:
+        """Find a small case for each way of failing that no earlier variant has shown."""
+        shown = {_way(event) for event in self._history if event.variant < self._number}
+        failures = [e for e in self._done.values() if e.fault and e.case in self._seen]
+        for event in sorted(failures, key=lambda event: event.complexity):
+            case = self._seen[event.case]
+            if _way(event) in shown or event.fault is None or event.fault.kind in _NOT_SHRUNK:
+                continue
+            shown.add(_way(event))
+            if case.along is None and not self._job.is_quick:
+                yield from self._shrink(case, event)
+
+    def _shrink(self, case: Case, failure: Finished) -> Iterator[Event]:
+        queue = list(_simpler(case))
+        for _ in range(_SHRINKING_RUNS):
+            if not queue:
+                return
+            simpler = queue.pop(0)
+            if _way((yield from self._run(simpler, counts=False))) == _way(failure):
+                queue = list(_simpler(simpler))
+
+
+def _way(event: Finished) -> tuple[Kind | None, frozenset[Premise]]:
+    kind = None if event.fault is None else event.fault.kind
+    return kind, frozenset(assumption.premise for assumption in event.assumptions)
+
+
+def _simpler(case: Case) -> Iterator[Case]:
+    case = case.but(is_worth_preparing=False)
+    for part in ("layouts", "values", "options"):
+        pairs = getattr(case, part)
+        for index in range(len(pairs)):
+            yield case.but(**{part: (*pairs[:index], *pairs[index + 1 :])})
+    if case.draw:
+        yield case.but(draw=0)
+    for key, size in case.sizes:
+        smaller = [each for each in (1, 2, 3, 8, 33) if each < size]
+        if size > 66:
+            smaller.append(size // 2)
+        yield from (case.resized(**{key: each}) for each in smaller)

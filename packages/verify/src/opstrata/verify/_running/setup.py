@@ -1,0 +1,239 @@
+"""Get ready to make a job's calls: learn what can be learnt from its example or its generator."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opstrata.signatures import InputGenerator
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._checks.call import KernelCall
+from opstrata.verify._checks.target import Target
+from opstrata.verify._errors import UsageError, in_a_line
+from opstrata.verify._findings import Failed, NotRun
+from opstrata.verify._inputs.example import ExampleInputs, ReadyCalls, Structure
+from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._inputs.values import refilled
+from opstrata.verify._lookup import generator_for, shapes_for
+from opstrata.verify._planning.example_reading import ExampleReader, with_outputs_cleaned
+from opstrata.verify._running.job import FLOATS, Job, Variant, dtype_of
+from opstrata.verify._subject import Subject
+from opstrata.verify._tensors import (
+    Arguments,
+    bits,
+    copies_of,
+    copy_of,
+    is_number_type,
+    map_tensors,
+    parameter_of,
+    tensors_of,
+)
+
+_PROBE_BUDGET = 3_000_000_000
+
+
+class Setup:
+    """Calls are made on the CPU, and go to the job's device only for the kernel."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def maker(
+        self, variant: Variant, shapes: Sequence[Mapping[str, Any]] = (), device: str = "cpu"
+    ) -> CallMaker:
+        """`shapes` replace the standard ones. A generator makes its tensors on `device`."""
+        job = self._job
+        return CallMaker(
+            self.subject,
+            self._factory(variant, device),
+            shapes or self._shapes(variant),
+            variant.signature,
+            job.seed,
+            job.assumptions,
+        )
+
+    def target(self, variant: Variant, kernel_threads: int) -> Target:
+        job, host_paths = self._job, self._host_paths(variant)
+        return Target(
+            self.subject, job.kernel, job.device, variant.signature, kernel_threads, host_paths
+        )
+
+    @functools.cached_property
+    def subject(self) -> Subject:
+        """The job's, with what it writes and where its reference runs filled in."""
+        job, subject = self._job, self._job.subject
+        call = self._on_cpu if job.example is not None else self._first_generated()
+        if subject.reference is not None and call is not None:
+            subject = subject.with_reference_placed(call, job.device)
+        if subject.function is None:
+            return subject
+        return replace(subject, mutated=self._written_arguments(subject))
+
+    def _first_generated(self) -> Arguments | None:
+        variants = self._job.variants()
+        if self._job.calls or not variants:
+            return None
+        try:
+            generator = self._generated(variants[0], "cpu", draw=0)
+            return self._job.subject.bind(generator.generate(**self._shapes(variants[0])[0]))
+        except UsageError:
+            raise
+        except Exception:
+            return None
+
+    @functools.cached_property
+    def _on_cpu(self) -> dict[str, Any]:
+        assert self._job.example is not None
+        arguments = copies_of(self._job.example, "cpu")
+        for name, value in arguments.items():
+            if isinstance(value, torch.device):
+                arguments[name] = torch.device("cpu")
+        return arguments
+
+    def _host_paths(self, variant: Variant) -> list[str]:
+        """The tensors that the example, or the generator, keeps on the CPU beside a GPU's."""
+        job, arguments = self._job, self._job.example
+        if arguments is None and not job.calls and job.device.type != "cpu":
+            try:
+                generator = self._generated(variant, job.device, draw=0)
+                arguments = generator.generate(**self._shapes(variant)[0])
+            except Exception:
+                return []
+        tensors = tensors_of(arguments or {})
+        on_host = [path for path, tensor in tensors.items() if tensor.is_cpu]
+        return on_host if len(on_host) < len(tensors) else []
+
+    def _written_arguments(self, subject: Subject) -> tuple[str, ...]:
+        """Those that the reference writes, or with no reference those that the function changes."""
+        names = tuple(dict.fromkeys(map(parameter_of, tensors_of(self._on_cpu))))
+        if subject.reference is not None:
+            written = _written_by_reference(subject, self._on_cpu)
+        else:
+            written = self._changed_by_function(replace(subject, mutated=names))
+        return tuple(name for name in names if name in map(parameter_of, written))
+
+    def _changed_by_function(self, subject: Subject) -> set[str]:
+        """Twice, since an output may happen to hold the right values already."""
+        job = self._job
+        changed: set[str] = set()
+        target = Target(subject, None, job.device, host_paths=self._host_paths(job.variants()[0]))
+        for values in (self._on_cpu, map_tensors(_jittered, self._on_cpu)):
+            try:
+                after = KernelCall(target, values, {}).run(_PROBE_BUDGET).on_host
+            except (Failed, NotRun):  # The first case will say why, if no write is forbidden.
+                return changed if values is not self._on_cpu else set(tensors_of(values))
+            for path, before in tensors_of(values).items():
+                if not torch.equal(bits(before), bits(after[path])):
+                    changed.add(path)
+        return changed
+
+    @functools.cached_property
+    def _example(self) -> tuple[dict[str, Any], Structure]:
+        subject = self.subject
+        example, outputs = with_outputs_cleaned(subject, self._on_cpu, self._job.seed)
+        if subject.reference is not None:
+            structure = ExampleReader(subject, example, self._reference_takes).structure()
+        elif subject.function is not None and not _emulator.is_real_gpu(self._job.device):
+            structure = ExampleReader(subject, example, self._runs_without_fault).structure()
+        else:  # A wrong guess at a size could crash it.
+            structure = Structure()
+        return example, replace(structure, outputs=outputs)
+
+    def _reference_takes(self, arguments: Arguments) -> bool:
+        try:
+            self.subject.reference_results(arguments)
+        except Exception:
+            return False
+        return True
+
+    def _runs_without_fault(self, arguments: Arguments) -> bool:
+        target = Target(self.subject, None, torch.device("cpu"))
+        try:
+            KernelCall(target, arguments, {}).run(_PROBE_BUDGET)
+        except (Failed, NotRun):
+            return False
+        return True
+
+    def _shapes(self, variant: Variant) -> Sequence[Mapping[str, Any]]:
+        job = self._job
+        if job.calls:
+            return [{"call": i} for i, (dtype, _) in enumerate(job.calls) if dtype == variant.dtype]
+        if job.example is not None:
+            return [self._example[1].shape]
+        assert job.subject.op is not None
+        generator = self._generated(variant, "cpu", draw=0)
+        try:
+            return shapes_for(job.subject.op) or [{}]
+        except UsageError:
+            if _has_defaults(generator):
+                return [{}]
+            raise
+
+    def _factory(self, variant: Variant, device: str) -> Callable[[int], InputGenerator]:
+        """A function from a case's draw to a fresh generator."""
+        job = self._job
+        if job.calls:
+            return lambda draw: ReadyCalls([make for _, make in job.calls])
+        if job.example is None:
+            return functools.partial(self._generated, variant, device)
+        example, structure = self._example
+        example = _in_dtype(example, variant.dtype)
+        return lambda draw: ExampleInputs(example, structure, job.seed + draw, redraws=draw > 0)
+
+    def _generated(self, variant: Variant, device: torch.device | str, draw: int) -> InputGenerator:
+        job = self._job
+        assert job.subject.op is not None
+        try:
+            return generator_for(
+                job.subject.op,
+                variant.dtype,
+                device,
+                format_signature=variant.signature,
+                seed=job.seed + draw,
+            )
+        except UsageError as error:
+            raise UsageError(f"{error}, or give an example call") from None
+
+
+def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:
+    copies = copies_of(example)
+    versions = {path: _torch.version_of(tensor) for path, tensor in tensors_of(copies).items()}
+    try:
+        with torch.no_grad():
+            subject.run_reference(copies)
+    except Exception as error:
+        raise UsageError(
+            f"the reference of {subject.name} raises for the example: {in_a_line(error)}"
+        ) from error
+    before = tensors_of(example)
+    return {
+        path
+        for path, after in tensors_of(copies).items()
+        if _torch.version_of(after) != versions[path]
+        or not torch.equal(bits(before[path]), bits(after))
+    }
+
+
+def _jittered(_: str, tensor: Tensor) -> Tensor:
+    if not is_number_type(tensor.dtype) or 0 in tensor.stride():
+        return tensor
+    return refilled(tensor, torch.ones(tensor.shape, dtype=torch.bool), seed=0)
+
+
+def _in_dtype(example: Arguments, dtype: torch.dtype) -> dict[str, Any]:
+    """Each tensor that has the example's own dtype gets this one."""
+    own = dtype_of(example)
+    if own == dtype or own not in FLOATS:
+        return dict(example)
+    return map_tensors(lambda _, t: copy_of(t, dtype=dtype) if t.dtype == own else t, example)
+
+
+def _has_defaults(generator: InputGenerator) -> bool:
+    try:
+        generator.generate()
+    except TypeError:
+        return False
+    return True
