@@ -47,7 +47,9 @@ def tensors_of(arguments: Arguments) -> dict[str, Tensor]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Each tensor in any nest of containers."""
-    return list(tensors_of({"": value}).values())
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[str, Tensor], Any], arguments: Arguments) -> dict[str, Any]:

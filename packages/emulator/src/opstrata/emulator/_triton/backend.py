@@ -1,6 +1,7 @@
 """Make Triton's `compile` stop after the front end, with the IR in place of a binary."""
 
 import functools
+import hashlib
 import re
 import tempfile
 import threading
@@ -41,6 +42,7 @@ def compiler_patches(triton: Triton) -> list[Patch]:
     """`compile` looks each of these up in its own module at each call."""
     make_backend = triton.compiler.make_backend
     get_cache_key = triton.compiler.get_cache_key
+    triton_key = triton.module("runtime.cache").triton_key
     get_cache_manager = triton.compiler.get_cache_manager
 
     def make_emulated_backend(target: Any) -> Any:
@@ -55,14 +57,27 @@ def compiler_patches(triton: Triton) -> list[Patch]:
             return f"{key}-{source.fn.fn.__code__.co_filename}"
         return key
 
+    def get_release_key() -> str:
+        return _release_key(triton) if is_emulating() else str(triton_key())
+
     def get_own_cache_manager(key: str) -> Any:
         return _own_cache_manager(triton)(key) if is_emulating() else get_cache_manager(key)
 
     return [
         (triton.compiler, "make_backend", make_emulated_backend),
         (triton.compiler, "get_cache_key", get_key_with_file),
+        (triton.module("runtime.cache"), "triton_key", get_release_key),
         (triton.compiler, "get_cache_manager", get_own_cache_manager),
     ]
+
+
+@functools.cache
+def _release_key(triton: Triton) -> str:
+    """Changes with Triton's files. Triton's own key hashes them all, which takes half a second."""
+    root = Path(triton.language_folder).parent
+    files = sorted([*root.glob("_C/*.so"), *root.rglob("*.py")])
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Observations, Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
-from opstrata.verify._tensors import bits, count_elements, describe, tensors_of
+from opstrata.verify._oracle.accidents import broadcasts_by_accident
+from opstrata.verify._tensors import Arguments, bits, count_elements, describe, tensors_of
 
 _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
     Check.STATE: repeated.check_later_calls,
@@ -18,10 +19,11 @@ _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
     Check.BACKWARD: backward.check_backward,
     Check.HOST: host.check_host_code,
     Check.OVERFLOW: overflow.check_overflow,
+    Check.GRID: overflow.check_grid,
     Check.BINARIES: token_counts.check_binaries,
     Check.BATCH: token_counts.check_batch_variance,
 }
-_NEED_A_SIZE = (Check.OVERFLOW, Check.BINARIES, Check.BATCH)
+_NEED_A_SIZE = (Check.OVERFLOW, Check.GRID, Check.BINARIES, Check.BATCH)
 
 
 def check_case(trial: Trial, case: Case, budget: float) -> None:
@@ -32,11 +34,27 @@ def check_case(trial: Trial, case: Case, budget: float) -> None:
     call = trial.call_for(case, values)
     trial.observed.arguments = describe(call.arguments)
     trial.observed.elements = count_elements(values)
-    outcome = trial.run_and_judge(case, trial.admitted(call, case.is_worth_preparing))
+    try:
+        outcome = trial.run_and_judge(case, trial.admitted(call, case.is_worth_preparing))
+    except Failed:
+        if _is_accident(trial, case, values):
+            raise Invalid("the reference takes it only by broadcasting a size of 1") from None
+        raise
     if case.check is not None:
         _CHECKS[case.check](trial, case, call, outcome)
     elif case.options and case.deviations == 1:
         _check_option_is_heeded(trial, case, outcome)
+
+
+def _is_accident(trial: Trial, case: Case, values: Arguments) -> bool:
+    """Asked only of a failure, since it takes two more runs of the reference."""
+    usual = trial.maker.standard(case.shape).but(options=case.options)
+    if trial.subject.reference is None or usual.sizes == case.sizes or case.rank:
+        return False
+    try:
+        return broadcasts_by_accident(trial.subject, trial.values(usual), values)
+    except (Invalid, NotRun):
+        return False
 
 
 def _require_applies(trial: Trial, case: Case) -> None:

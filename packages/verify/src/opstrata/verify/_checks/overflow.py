@@ -1,7 +1,7 @@
-"""Look for 32-bit offsets that wrap, in a call whose tensors really have over 2^31 elements.
+"""Look for 32-bit offsets that wrap, and grids over the limit, in calls that really are so large.
 
 Memory that is never touched is free, and the emulator runs only a few programs of each launch, so
-this takes milliseconds. The values are then meaningless, and only an overflow counts as a fault.
+this takes milliseconds. The values are then meaningless, and no other fault counts.
 """
 
 import math
@@ -38,6 +38,7 @@ from opstrata.verify._tensors import (
 _WELL_PAST = 1.25 * INT32_RANGE
 # A tensor that is this many times smaller than the largest, such as its scales, stays below 2^31.
 _SMALLER = 16
+_PAST_GRID_LIMIT = 65_536
 _LARGEST_SIZE = 2**33
 _SAMPLE_SIZES = (128, 32, 16, 4)  # Sizes that are rounded up to blocks grow in step from these.
 _MOST_IN_A_SAMPLE = 600_000
@@ -45,11 +46,18 @@ _BUDGET = 400_000_000
 
 
 def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
-    target = trial.target
-    if not target.has_launched:
-        raise Invalid("it launches no Triton kernel")
     growth = _Growth(trial, case)
-    arguments = growth.huge_call()
+    _look_for(EmulatorKind.OFFSET_OVERFLOW, trial, growth.call(growth.steps_to_overflow()))
+
+
+def check_grid(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
+    """CUDA takes at most 65,535 programs on the second and the third axis."""
+    growth = _Growth(trial, case)
+    _look_for(EmulatorKind.GRID_LIMIT, trial, growth.call(growth.steps_to(_PAST_GRID_LIMIT)))
+
+
+def _look_for(kind: EmulatorKind, trial: Trial, arguments: dict[str, Any]) -> None:
+    target = trial.target
     trial.observed.arguments = describe(arguments)
     platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
     tensors = tensors_of(arguments)
@@ -64,9 +72,9 @@ def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome)
     except (Invalid, NotRun):
         raise
     except (Exception, _emulator.OverBudget) as error:
-        if isinstance(error, KernelFault) and error.kind == EmulatorKind.OFFSET_OVERFLOW:
+        if isinstance(error, KernelFault) and error.kind == kind:
             raise Failed(from_kernel_fault(error)) from None
-        raise NotRun("could not be followed to its end with 2^31 elements") from None
+        raise NotRun("could not be followed to its end at a real size") from None
 
 
 class _Growth:
@@ -74,6 +82,8 @@ class _Growth:
 
     def __init__(self, trial: Trial, case: Case) -> None:
         assert case.along is not None
+        if not trial.target.has_launched:
+            raise Invalid("it launches no Triton kernel")
         per_unit = trial.observed.elements / max(case.size(case.along), 1)
         sizes = [size for size in _SAMPLE_SIZES if 2 * size * per_unit <= _MOST_IN_A_SAMPLE]
         for self._step in (*sizes, case.size(case.along)):
@@ -100,7 +110,10 @@ class _Growth:
                 counts[path] = counts.get(path, 1) * size
         return counts
 
-    def _steps_to_overflow(self) -> int:
+    def steps_to(self, size: int) -> int:
+        return math.ceil(size / self._step)
+
+    def steps_to_overflow(self) -> int:
         small, large = self._elements(1), self._elements(2**10)
         growing = {path: count for path, count in large.items() if count > small[path]}
         if not growing:
@@ -113,8 +126,8 @@ class _Growth:
             raise Invalid("no real call is so large")
         return steps
 
-    def huge_call(self) -> dict[str, Any]:
-        extents, tensors = self._extents(self._steps_to_overflow()), {}
+    def call(self, steps: int) -> dict[str, Any]:
+        extents, tensors = self._extents(steps), {}
         for path, tensor in tensors_of(self._arguments).items():
             shape = [extents[path, dim] for dim in range(tensor.ndim)]
             is_same = shape == list(tensor.shape)

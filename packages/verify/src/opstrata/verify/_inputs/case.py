@@ -15,7 +15,7 @@ from opstrata.verify._inputs.layouts import LAYOUTS
 from opstrata.verify._inputs.values import FLOAT_KINDS
 
 ALL = "all"  # In place of a tensor's path.
-RANKS = ("1d", "3d")
+RANKS = ("1d", "3d", "split")
 Pairs = tuple[tuple[str, Any], ...]
 
 _NUMBERED = ("shape", "format", "draw")
@@ -30,6 +30,7 @@ class Check(enum.Enum):
     BACKWARD = "backward"
     HOST = "host"
     OVERFLOW = "overflow"
+    GRID = "grid"
     BINARIES = "binaries"
     BATCH = "batch"
 
@@ -43,7 +44,7 @@ class Case:
         layouts: A tensor's path, or ALL, and its layout in memory.
         values: A tensor's path, or ALL, and the kind of values that it holds.
         options: An argument's name, and its value.
-        rank: One of RANKS, if the rows are dropped to one or split into two dimensions.
+        rank: One of RANKS, if there is one row, or the rows or the columns are split in two.
         check: What is done with the call, if it is more than judging its results.
         along: The key of the size that the check moves, if it moves one.
         shape: The number of the standard shape that gives whatever `sizes` does not.

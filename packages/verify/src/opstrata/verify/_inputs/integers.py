@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opstrata.verify._findings import Invalid
-from opstrata.verify._inputs.roles import IntegerRoles, Range, extents_of
+from opstrata.verify._inputs.roles import LARGE_COUNT, IntegerRoles, Range, extents_of
 from opstrata.verify._oracle.accidents import is_meant, watched_results
 from opstrata.verify._subject import Subject
 from opstrata.verify._tensors import Arguments, are_identical, copy_of, replaced, tensors_of
@@ -118,6 +118,8 @@ def _hard_segments(lengths: Tensor, kind: str) -> Tensor:
 def _hard_range(values: Tensor, role: Range, top: int | None, kind: str) -> Tensor:
     if kind in _PADDINGS:
         return _padded(values, role, top, kind)
+    if role.is_count:
+        top = LARGE_COUNT
     if kind == "repeated":
         return values[:1].expand(values.shape).contiguous() if role.may_repeat else values
     # With no limit known, only what lies among the given values is sure to be valid.

@@ -190,8 +190,13 @@ def without_nan(arguments: Arguments, seed: int) -> dict[str, Any]:
 
 
 def _with_rank(arguments: dict[str, Any], rank: str) -> dict[str, Any]:
-    """Split or drop the first dimension of each tensor that is shaped like the first one."""
+    """Split or drop a dimension of each tensor that is shaped like the first one."""
     first = next(iter(tensors_of(arguments).values()))
+    if rank == "split":
+        return map_tensors(
+            lambda _, t: t.contiguous().unflatten(-1, (2, -1)) if t.shape == first.shape else t,
+            arguments,
+        )
     if first.ndim != 2 or not len(first) or (rank == "3d" and len(first) % 2):
         raise Invalid("the first tensor is not a matrix with an even number of rows")
 

@@ -17,6 +17,8 @@ from opstrata.verify._tensors import Arguments, Results, are_identical, replaced
 
 _LOWEST_PADDING = -100  # torch's ignore_index. Anything lower is data, such as packed weights.
 _LARGEST_LIMIT = 2**21
+LARGE_COUNT = 1100
+_MOST_COUNTS = 64  # In one tensor, for all of them to be tried so large.
 
 Product = tuple[Extent, ...]
 
@@ -30,11 +32,13 @@ class Range:
             none fits integers such as positions, which the reference takes at any size.
         is_length: Whether the limit itself is a valid value.
         may_repeat: Whether two rows may hold the same value.
+        is_count: Whether they have no limit, and say how large a result is.
     """
 
     limits: tuple[Product, ...]
     is_length: bool
     may_repeat: bool
+    is_count: bool = False
 
     def top(self, extents: Mapping[Extent, int]) -> int | None:
         """The largest valid value at these sizes, if there is one."""
@@ -196,8 +200,8 @@ class _Probe:
         at, candidates = self.filled_with, self._candidate_limits()
         for size in sorted(candidates):
             if at(size + 1) is not None and not _same(at(size), at(size + 1)):
-                if _shapes(at(size)) != _shapes(at(size + 1)):  # They are counts of rows.
-                    break
+                if size > LARGE_COUNT and _shapes(at(size)) != _shapes(at(size + 1)):
+                    break  # Each further try would give a larger result.
                 continue
             limits = tuple(candidates[size])
             if at(size) is not None and not _same(at(size), at(size - 1)):
@@ -208,6 +212,9 @@ class _Probe:
             if (is_last_index and size > int(self._tensor.max())) or self._is_skipped(size):
                 return Range(limits, is_length=False, may_repeat=self._may_repeat(size))
             break
+        if self._tensor.numel() <= _MOST_COUNTS and at(LARGE_COUNT + 1) is not None:
+            if _shapes(at(LARGE_COUNT)) != _shapes(at(LARGE_COUNT + 1)):
+                return Range((), is_length=False, may_repeat=True, is_count=True)
         return Range((), is_length=False, may_repeat=self._may_repeat(None))
 
     def _is_skipped(self, size: int) -> bool:

@@ -1,4 +1,4 @@
-"""Notice where a reference takes an integer only by accident, and not because it means to."""
+"""Notice where a reference takes a call only by accident, and not because it means to."""
 
 import sys
 from collections.abc import Hashable
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
@@ -29,6 +30,8 @@ class Accidents(_torch.DispatchMode):
     Attributes:
         wrapped_tensors: The places in the code where an index tensor had a negative element.
         wrapped_numbers: Those where a plain index or an end of a slice was negative.
+        stretched: Each operand's dimension of size 1 that was broadcast, with its place.
+        matched: Each such dimension that was as large as the result's.
         overwrites: Whether one op wrote to an element twice, so that its order decides.
         accumulates: Whether an op added into elements that an index picks.
     """
@@ -37,6 +40,8 @@ class Accidents(_torch.DispatchMode):
         super().__init__()
         self.wrapped_tensors: set[Hashable] = set()
         self.wrapped_numbers: set[Hashable] = set()
+        self.stretched: set[Hashable] = set()
+        self.matched: set[Hashable] = set()
         self.overwrites = False
         self.accumulates = False
         self._redirects = redirects
@@ -61,7 +66,18 @@ class Accidents(_torch.DispatchMode):
             if ordered.ndim and (ordered.diff(dim=args[1] if name == "scatter" else 0) == 0).any():
                 self.overwrites = True
         result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and (torch.Tag.pointwise in func.tags or name == "copy"):
+            self._note_broadcasts([each for each in args if isinstance(each, Tensor)], result)
         return result.zero_() if name in aten.EMPTIES else result  # So that runs can be compared.
+
+    def _note_broadcasts(self, operands: list[Tensor], result: Tensor) -> None:
+        place = _place_in_reference() if len(operands) > 1 else None
+        for number, operand in enumerate(operands if place else ()):
+            for dim in range(-operand.ndim, 0):
+                if operand.shape[dim] > 1:
+                    self.matched.add((place, number, dim))
+                elif operand.shape[dim] != result.shape[dim]:
+                    self.stretched.add((place, number, dim))
 
     def _watched(self, index: Tensor | None) -> Tensor | None:
         if index is None or not _holds_positions(index) or not (index < 0).any():
@@ -106,6 +122,36 @@ def is_meant(subject: Subject, usual: Arguments, hard: Arguments, may_overwrite:
     if after.wrapped_tensors and _uses_what_wraps(subject, hard, hard_results):
         return bool(before.wrapped_tensors) and _uses_what_wraps(subject, usual, usual_results)
     return True
+
+
+def broadcasts_by_accident(subject: Subject, usual: Arguments, other: Arguments) -> bool:
+    """Whether the other call passes only because a size of 1 is stretched, where usually two sizes
+    are equal. A row of 3, cut in halves of 2 and 1, is such a call."""
+    before, after = Accidents(), Accidents()
+    watched_results(subject, usual, before)
+    watched_results(subject, other, after)
+    return bool(after.stretched & (before.matched - before.stretched))
+
+
+def asks_for_rank(subject: Subject, arguments: Arguments) -> bool:
+    """Whether the reference reads `ndim`, and so takes another rank on purpose if it takes one."""
+    calls = _Calls()
+    with calls:
+        watched_results(subject, arguments)
+    return not calls.seen.isdisjoint([Tensor.dim, Tensor.ndimension, Tensor.ndim.__get__])  # type: ignore[attr-defined]
+
+
+class _Calls(TorchFunctionMode):
+    """Lists the torch functions that the reference itself calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[Any] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("opstrata.verify"):
+            self.seen.add(func)
+        return func(*args, **(kwargs or {}))
 
 
 def _uses_what_wraps(subject: Subject, arguments: Arguments, results: Results) -> bool:

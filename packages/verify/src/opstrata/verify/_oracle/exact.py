@@ -17,6 +17,7 @@ from opstrata.verify._tensors import Arguments, Results, copies_of, is_number_ty
 
 # A bound only widens with more replays, so a pass is quick and only a failure pays for them all.
 _REPLAYS = (0, 3, 8, 16, 32)
+_LONG_TAPE = 300  # Steps. A reference that loops so often gets fewer replays.
 
 
 class ExactExpectation:
@@ -86,7 +87,7 @@ class _Bounds:
 
     def judge(self, name: str, got: Tensor, scrutiny: Scrutiny) -> Fault | None:
         fault = None
-        for count in _REPLAYS:
+        for count in _REPLAYS if len(self._tape.steps) < _LONG_TAPE else _REPLAYS[:3]:
             while self._replays < count:
                 self._replays += 1
                 self._widen(everywhere=False)

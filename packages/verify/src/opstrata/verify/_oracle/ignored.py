@@ -81,10 +81,13 @@ def _nan_gradients(
     ends = [(value, mask) for value, mask in ends if value.requires_grad]
     if not ends:
         return {}
-    seeds = [torch.zeros_like(value).masked_fill_(mask, math.nan) for value, mask in ends]
-    gradients = torch.autograd.grad(
-        [value for value, _ in ends], list(sources.values()), seeds, allow_unused=True
-    )
+    with torch.enable_grad():
+        total = sum(
+            (value * torch.zeros_like(value).masked_fill_(mask, math.nan)).sum()
+            for value, mask in ends
+        )
+    assert isinstance(total, Tensor)
+    gradients = torch.autograd.grad(total, list(sources.values()), allow_unused=True)
     return dict(zip(sources, gradients, strict=True))
 
 

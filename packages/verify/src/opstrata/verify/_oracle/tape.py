@@ -39,7 +39,7 @@ class Step:
         func: The aten overload.
         name: Its name in the tables of `aten`.
         operands: Its flattened arguments, with a Slot for each tensor.
-        structure: How `operands` fold back into positional and keyword arguments.
+        structure: How `operands` fold back into arguments, or None if they are just those.
         inputs: The slots among `operands`.
         outputs: The slots of its results.
         rounds: Whether it does arithmetic on floats.
@@ -69,6 +69,8 @@ class Step:
 
     def run(self, operands: list[Any]) -> list[Tensor]:
         """The tensors that it gives for these flattened arguments."""
+        if self.structure is None:
+            return tensors_in(self.func(*operands))
         args, kwargs = _torch.tree_unflatten(operands, self.structure)
         return tensors_in(self.func(*args, **kwargs))
 
@@ -122,7 +124,7 @@ class Tape(_torch.DispatchMode):
         if len(self.steps) >= self._max_steps:
             raise OverBudget
         name = aten.name_of(func)
-        flat, structure = _torch.tree_flatten((args, kwargs))
+        flat, structure = _flattened(args, kwargs)
         operands = [self._input(each) if isinstance(each, Tensor) else each for each in flat]
         result = func(*args, **kwargs)
         if name in aten.EMPTIES:
@@ -196,6 +198,17 @@ class Tape(_torch.DispatchMode):
 def wide(dtype: torch.dtype) -> torch.dtype:
     """What a replay computes in, where the recorded run had this dtype."""
     return torch.float64 if is_number_type(dtype) else dtype
+
+
+def _flattened(args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    """Most ops need no folding, and pytree would take longer than they do."""
+    if kwargs or any(map(_holds_tensors, args)):
+        return _torch.tree_flatten((args, kwargs))
+    return list(args), None
+
+
+def _holds_tensors(argument: Any) -> bool:
+    return isinstance(argument, list | tuple) and any(isinstance(each, Tensor) for each in argument)
 
 
 def _body_of(func: Any) -> Callable[..., Any] | None:

@@ -34,6 +34,7 @@ class Contents:
     def __init__(self, baseline: Baseline) -> None:
         self._maker, self._base = baseline.maker, baseline.base
         self._arguments, self._tensors = baseline.arguments, tensors_of(baseline.arguments)
+        self._options = baseline.options
         self._has_reference = self._maker.subject.reference is not None
         self._changeable = self._maker.changeable(self._arguments) if self._has_reference else []
         self.signed = self._maker.signed(self._arguments) if self._has_reference else []
@@ -71,6 +72,18 @@ class Contents:
         for path, kind in self._nonfinite_kinds():
             if patterns is None or kind.endswith(tuple(patterns)):
                 yield home.holding(path, kind)
+        if patterns is None and self._maker.hooks.nonfinite_values() is None:
+            yield from self._empty_rows_together(home)
+
+    def _empty_rows_together(self, home: Case) -> Iterator[Case]:
+        """One row of -inf in all tensors of a shape, as in two attentions that both saw no key."""
+        alike: dict[torch.Size, list[str]] = {}
+        for path in self.signed:
+            if self._tensors[path].itemsize > 1:
+                alike.setdefault(self._tensors[path].shape, []).append(path)
+        for paths in alike.values():
+            if len(paths) > 1:
+                yield home.but(values=tuple((path, "-inf-row") for path in paths))
 
     def _nonfinite_kinds(self) -> Iterator[tuple[str, str]]:
         declared = self._maker.hooks.nonfinite_values()
@@ -102,6 +115,10 @@ class Contents:
         for path in (*self._partly_ignored, *tables):
             if path in self._partly_ignored or not self._maker.is_fixed(path):
                 yield self._base.holding(path, STALE)
+        if self._has_reference and any(map(self._maker.may_be_stale, self._tensors)):
+            for name, pairs in self._options.items():  # A window ignores what lies before it.
+                if type(pairs[0][1]) is int:
+                    yield from (h.opting(**{name: v}).holding(ALL, STALE) for h, v in pairs[1:3])
 
     def integers(self, home: Case, is_grown: bool = False) -> Iterator[Case]:
         """At a size that has grown, only what that can change: lengths and the last index."""

@@ -112,7 +112,7 @@ def _integers_near(value: int | None) -> list[int]:
         return [1, 3, 8, 16, 32, 128]
     if value < 0:
         return [0, value - 1, 3]
-    return [value + 1, value * 2 or 3, value // 2, 1]
+    return [value + 1, value // 2, 1, value * 2 or 3]
 
 
 def _words(function: Any) -> list[str]:

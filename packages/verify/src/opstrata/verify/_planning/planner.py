@@ -10,6 +10,7 @@ from torch import Tensor
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._inputs.case import ALL, Case, Check
 from opstrata.verify._inputs.layouts import suits
+from opstrata.verify._oracle.accidents import asks_for_rank
 from opstrata.verify._planning.baseline import Baseline
 from opstrata.verify._planning.contents import Contents
 from opstrata.verify._planning.sizes import MAX_ELEMENTS, SMALL
@@ -25,6 +26,7 @@ _PAST_GRID_LIMIT = 65537
 _LAYOUTS = ("padded", "ragged", "strided", "transposed", "unmergeable", "sliced", "misaligned")
 _WIDE_VALUES = ("negative", "large", "outliers", "offset", "ramp", "tiny", "shifted")
 _OPTION_VALUES = ("tiny", "moderate", "large", "offset")
+_QUICK_VALUES = ("zeros", "tiny", "large", "negative")
 _MIXTURES = 16
 _PLAIN_DTYPES = 3
 
@@ -52,17 +54,19 @@ class Planner:
         others += [*self._grown(), *self._mixtures()]
         # Values meet each dtype's own limits. The rest is much alike from one dtype to the next.
         if self._turn >= _PLAIN_DTYPES:
-            values = values[self._turn % 3 :: 3]
-        if self._turn:
+            values, others = values[self._turn % 3 :: 3], others[self._turn % 6 :: 6]
+        elif self._turn:
             others = others[self._turn % 3 :: 3]
         return _small_first([*first, *values, *others]) + list(self._checks())
 
     def quick(self) -> list[Case]:
         """A few of each kind, which need few builds of the kernel."""
         base, sizes, contents = self._base, self._sizes, self._contents
+        if self._turn:  # The kernel is much the same as in its first format.
+            return [base.holding(path, kind) for path in self._signed[:1] for kind in _QUICK_VALUES]
         cases = [base.but(check=Check.STATE), self._baseline.with_all_options(base)]
         for path in self._signed[:1]:
-            cases += [base.holding(path, kind) for kind in ("zeros", "tiny", "large", "negative")]
+            cases += [base.holding(path, kind) for kind in _QUICK_VALUES]
         cases += [*list(contents.nonfinite(base))[:6], *contents.stale(), *contents.integers(base)]
         for path, tensor in self._tensors.items():
             cases += [base.laid_out(path, s) for s in ("padded", "strided") if suits(s, tensor)]
@@ -115,13 +119,19 @@ class Planner:
         floats = [each for each in self._tensors.values() if each.is_floating_point()]
         first = floats[0] if floats else tensor
         is_like_first = tensor.dtype == first.dtype and tensor.shape[:1] == first.shape[:1]
-        is_cache = tensor.is_floating_point() and (tensor.ndim > 2 or self._subject.writes(path))
+        is_large_output = self._subject.writes(path) and 16 * tensor.numel() > first.numel()
+        is_cache = tensor.is_floating_point() and (tensor.ndim > 2 or is_large_output)
         return (is_like_first and tensor.shape[-1:] != (1,)) or is_cache
 
     def _ranks(self) -> Iterator[Case]:
-        """Only for an op, whose reference is the whole of what it promises."""
-        stacked = self._base.but(rank="3d")
-        if self._subject.op is None or not self._is_rowwise(stacked):
+        """An op promises all that its reference does. A function needs a reference that asks."""
+        subject, stacked = self._subject, self._base.but(rank="3d")
+        is_meant = subject.reference is not None and asks_for_rank(
+            subject, self._baseline.arguments
+        )
+        if is_meant:
+            yield self._baseline.aligned.but(rank="split")
+        if (subject.op is None and not is_meant) or not self._is_rowwise(stacked):
             return
         yield stacked
         for path, tensor in self._tensors.items():
@@ -234,6 +244,8 @@ class Planner:
         yield base.but(check=Check.HOST)
         if sizes.tokens is not None:
             yield base.but(check=Check.BINARIES, along=sizes.tokens)
+            if sizes.tokens not in self._maker.hooks.size_limits():
+                yield base.but(check=Check.GRID, along=sizes.tokens)
         yield from self._overflows([*homes, moved])
         yield from (base.but(check=check) for check in (Check.GRAPH, Check.COMPILED))
 

@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from opstrata.verify import _torch
+from opstrata.verify._emulator import OverBudget
 from opstrata.verify._errors import in_a_line
+from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._tensors import Arguments, count_elements, tensors_of
@@ -15,6 +19,22 @@ from opstrata.verify._tensors import Arguments, count_elements, tensors_of
 # Elements in the arguments or the results of one call.
 SMALL = 60_000
 MAX_ELEMENTS = 900_000
+_TOO_LARGE = 2**40  # Stands for the size of a call for which a reference loops too long.
+_MOST_TORCH_CALLS = 3_000
+
+
+class _CallLimit(TorchFunctionMode):
+    """Raises OverBudget after so many calls of torch."""
+
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self._left = most
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise OverBudget
+        return func(*args, **(kwargs or {}))
 
 
 class Sizes:
@@ -34,13 +54,29 @@ class Sizes:
         try:
             arguments = self._maker.make(case)
             if subject.reference is not None:
-                results = subject.reference_results(arguments)
+                results = self._reference_results(case, arguments)
+        except OverBudget:
+            self._elements[str(case)] = _TOO_LARGE
+            return None
         except Exception as error:
             self.latest_error = in_a_line(error)
             return None
         if self._maker.assumptions.admit(arguments) and self._serves(arguments):
             self._served.add(str(case))
         self._elements[str(case)] = max(count_elements(arguments), count_elements(results))
+        return results
+
+    def _reference_results(self, case: Case, arguments: Arguments) -> dict[str, Any]:
+        subject = self._maker.subject
+        kept = [
+            tensor for path, tensor in tensors_of(arguments).items() if not subject.writes(path)
+        ]
+        versions = list(map(_torch.version_of, kept))
+        is_standard = case.sizes == self._maker.standard(case.shape).sizes
+        with _CallLimit(math.inf if is_standard else _MOST_TORCH_CALLS):
+            results = subject.reference_results(arguments)
+        if subject.op is None and versions != list(map(_torch.version_of, kept)):
+            raise Invalid("the reference then writes to other arguments than in the example")
         return results
 
     def elements(self, case: Case) -> int | None:
@@ -61,6 +97,8 @@ class Sizes:
         valid = None
         for rounded in self._roundings(case, key, size):
             resized = case.resized(**{key: rounded})
+            if self.elements(resized) == _TOO_LARGE:
+                return valid
             if self.is_served(resized) or (self.is_valid(resized) and not self.is_served(case)):
                 return resized
             if valid is None and self.is_valid(resized):
@@ -94,6 +132,8 @@ class Sizes:
             if _extrapolated(known, size) > most:
                 return
             if (found := self.nearest(case, key, size)) is None:
+                if self._elements.get(str(case.resized(**{key: size}))) == _TOO_LARGE:
+                    return
                 continue
             known[found.size(key)] = self.elements(found) or 0
             if known[found.size(key)] > most:

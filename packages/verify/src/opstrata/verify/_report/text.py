@@ -69,7 +69,7 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
     assumes, has_reference = merged_assumptions(results), results[0].has_reference
     right = "right" if has_reference else "no fault"
     if bugs:
-        yield f"WRONG: {_some_of(list(bugs.values()))}"
+        yield f"FAILS: {_some_of(list(bugs.values()))}"
     elif assumes:
         yield f"{right} on {_inputs_meeting(assumes)}"
     else:
@@ -107,16 +107,21 @@ def overview(results: Iterable[Result]) -> str:
 def details(results: Sequence[Result]) -> str:
     """The failures, the hazards, the notes and the tally, each after an empty line."""
     # One bug fails every dtype alike, and once is enough to read.
-    failures: dict[object, Finding] = {}
+    failures: dict[object, list[Finding]] = {}
     hazards: dict[object, Finding] = {}
     for each in results:
         for failure in each.failures:
             premises = frozenset(word.partition(":")[0] for word in failure.assumes)
-            failures.setdefault((each.op, each.kernel, failure.kind, premises), failure)
+            failures.setdefault((each.op, each.kernel, failure.kind, premises), []).append(failure)
         for hazard in each.hazards:
             if (each.op, each.kernel, hazard.kind, frozenset()) not in failures:
                 hazards.setdefault((each.op, each.kernel, hazard.kind, hazard.place), hazard)
-    blocks = [str(failure) for failure in failures.values()]
+    blocks = [
+        str(failure)
+        for alike in failures.values()
+        for failure in alike
+        if failure.dtype == alike[0].dtype
+    ]
     remarks = [
         plain(f"{title_of(each.op, each.kernel)}: hazard: {each.kind}: {each.message}")
         for each in hazards.values()

@@ -6,11 +6,14 @@ from dataclasses import replace
 from opstrata.verify._assumptions import Assumption, Assumptions, Premise
 from opstrata.verify._findings import Kind, Raised
 from opstrata.verify._inputs.case import ALL, Case, Check
+from opstrata.verify._inputs.integers import INTEGER_KINDS
 from opstrata.verify._inputs.layouts import is_permitted, premise_broken_by, suits
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.values import STALE, special_in
 from opstrata.verify._running.events import Event, Finished
 from opstrata.verify._tensors import Arguments, tensors_of
+
+_LEAST_DOT = 16  # tl.dot takes no smaller size, and no model has one.
 
 Passes = Callable[[Case], Generator[Event, None, bool]]
 
@@ -30,7 +33,8 @@ def with_cause(
             return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
 
     if case.layouts and (yield from passes(case.but(layouts=()))):
-        event = replace(event, assumptions=(yield from _layouts_to_blame(case, maker, passes)))
+        blamed = yield from _layouts_to_blame(case, maker, passes, has_raised=bool(fault.raised))
+        event = replace(event, assumptions=blamed)
         if fault.raised is not None and subject.op is None:
             return _refused(event, "it refuses the layout")
         if fault.raised == Raised.ON_PURPOSE:
@@ -41,12 +45,18 @@ def with_cause(
         return replace(_refused(event, f"raises for a {case.rank} input"), is_refused=False)
     if _may_refuse(case, maker, fault.raised):
         return _refused(event, f"it refuses the call (at {fault.place or 'no line of its own'})")
+    if subject.op is None and fault.raised is not None:
+        for key, size in reversed(case.sizes):
+            if 0 < size < _LEAST_DOT and (yield from passes(case.resized(**{key: _LEAST_DOT}))):
+                return _refused(event, f"it raises for {key} below {_LEAST_DOT} (at {fault.place})")
 
     nonfinite = _nonfinite_values(case, maker)
     finite = case.but(values=tuple(pair for pair in case.values if pair not in nonfinite))
     if nonfinite and (yield from passes(finite)):
         paths = [None if path == ALL else path for path, _ in nonfinite]
         return replace(event, assumptions=tuple(Assumption(Premise.FINITE, p) for p in paths))
+    if any(kind in INTEGER_KINDS for _, kind in case.values):
+        return replace(event, needs_integers=(yield from passes(case.but(values=()))))
     return event
 
 
@@ -64,7 +74,7 @@ def _may_refuse(case: Case, maker: CallMaker, raised: Raised | None) -> bool:
 
 
 def _layouts_to_blame(
-    case: Case, maker: CallMaker, passes: Passes
+    case: Case, maker: CallMaker, passes: Passes, has_raised: bool
 ) -> Generator[Event, None, tuple[Assumption, ...]]:
     """Those of the first tensor that fails on its own, or else of all."""
     arguments = maker.make(case.but(layouts=()))
@@ -73,6 +83,8 @@ def _layouts_to_blame(
         if not (yield from passes(case.but(layouts=((path, layout),)))):
             layouts = {path: layout}
             break
+    if has_raised:  # To a launcher's checks, rows that are far apart are only padded.
+        layouts = {path: "padded" if each == "far" else each for path, each in layouts.items()}
     premises = {path: premise_broken_by(layout, tensors[path]) for path, layout in layouts.items()}
     return tuple(
         Assumption(premise, None if premise == Premise.INT32_OFFSETS else path)

@@ -1,5 +1,6 @@
 """A run is a stream of these. It can be cut by a crash, and taken up again from those so far."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opstrata.verify._assumptions import Assumption
@@ -46,6 +47,7 @@ class Finished:
         is_fatal: Whether the process can run nothing more, as after an error on a GPU.
         is_explained: Whether `assumptions` has been worked out.
         assumptions: What the kernel takes for granted, if it fails or refuses only for that.
+        needs_integers: Whether it fails only with its hard integers, which makes it another bug.
         complexity: How complex the call was.
         arguments: The call, in words.
         ran_on: The device, in words.
@@ -67,6 +69,7 @@ class Finished:
     is_fatal: bool = False
     is_explained: bool = False
     assumptions: tuple[Assumption, ...] = ()
+    needs_integers: bool = False
     complexity: Complexity = (0, 0)
     arguments: str = ""
     ran_on: str = ""
@@ -78,6 +81,14 @@ class Finished:
     @property
     def passed(self) -> bool:
         return self.fault is None and self.skip_reason is None
+
+    @property
+    def way(self) -> Hashable:
+        """The same for failures that are likely to have one cause, and None for any other end."""
+        if self.fault is None:
+            return None
+        premises = frozenset(assumption.premise for assumption in self.assumptions)
+        return self.fault.kind, premises, self.needs_integers
 
 
 def note(variant: int, text: str) -> Finished:

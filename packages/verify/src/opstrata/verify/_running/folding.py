@@ -1,5 +1,6 @@
 """Fold a job's events into its results."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
@@ -72,8 +73,7 @@ def _findings(
     hazards: dict[Hashable, list[tuple[Fault, Finished]]] = {}
     for event in sorted(events, key=lambda event: bool(event.assumptions)):
         if event.fault is not None:
-            premises = frozenset(each.premise for each in event.assumptions)
-            failures.setdefault((event.fault.kind, premises), []).append((event.fault, event))
+            failures.setdefault(event.way, []).append((event.fault, event))
         for hazard in event.hazards:
             hazards.setdefault((hazard.kind, hazard.place), []).append((hazard, event))
     found = [_finding(Failure, job, variant, alike) for alike in failures.values()]
@@ -105,12 +105,16 @@ def _finding(record: type[F], job: Job, variant: Variant, alike: list[tuple[Faul
 def _refusals(events: list[Finished]) -> list[str]:
     """In words: the layouts that it refuses, and the simplest call for each other refusal."""
     refused = [event for event in events if event.is_refused]
+    taken = {word for event in events if event.passed for word in event.case.split()}
     layouts = spelled(each for event in refused for each in event.assumptions)
     found = [f"layouts other than {phrased(layouts)}"] if layouts else []
     simplest: dict[str, str] = {}
     for event in refused:
         if not event.assumptions:
-            simplest.setdefault(event.refused_at, event.case)
+            words = event.case.split()
+            unusual = [word for word in words if word not in taken]
+            unusual = unusual or [word for word in words if not re.fullmatch(r"\w+=\d+", word)]
+            simplest.setdefault(event.refused_at, " ".join(unusual) or event.case)
     return found + [f"{case} (at {place})" if place else case for place, case in simplest.items()]
 
 

@@ -17,8 +17,8 @@ from opstrata.verify._tensors import Arguments
 from opstrata.verify._text import listed
 
 MAX_HANGS = 6
-# Past this many bugs the verdict is clear, and the costly cases cannot be the smallest.
-_ENOUGH_FAILURES = 12
+# Past this many failures as one size grows, a larger case would only cost more to say the same.
+_ENOUGH_FAILURES = 4
 _SHRINKING_RUNS = 24
 _NOT_SHRUNK = (Kind.CRASH, Kind.HANG, Kind.COMPILED)
 _TOO_LARGE = str(TooLarge())
@@ -55,7 +55,10 @@ class Series:
         self._attempts.trust(baseline.arguments)
         yield from self._settle_on_a_base(baseline)
         planner = Planner(baseline, turn)
-        cases = [*baseline.standard, *(planner.quick() if self._job.is_quick else planner.full())]
+        if self._job.is_quick:
+            cases = [*baseline.standard[:1], *planner.quick()]
+        else:
+            cases = [*baseline.standard, *planner.full()]
         if self._job.example is not None:  # As it is, however large.
             cases.insert(0, self._maker.standard(0))
         too_large: dict[str, int] = {}
@@ -100,14 +103,14 @@ class Series:
         return within(case, self._maker.assumptions.and_also(known), arguments)
 
     def _is_pointless(self, case: Case) -> bool:
-        faults = [
-            e.fault for e in self._done.values() if e.fault and e.counts and not e.assumptions
-        ]
         plain = self._done.get(str(self._in_format(case).but(check=None, along=None)))
         if case.check is not None and plain is not None and plain.fault is not None:
             return True
-        hangs = sum(fault.kind == Kind.HANG for fault in faults)
-        return hangs >= MAX_HANGS or (case.grown is not None and len(faults) >= _ENOUGH_FAILURES)
+        bugs = {text: e.fault for text, e in self._done.items() if e.fault and not e.assumptions}
+        if sum(fault.kind == Kind.HANG for fault in bugs.values()) >= MAX_HANGS:
+            return True
+        alike = [t for t in bugs if t in self._seen and self._seen[t].grown == case.grown]
+        return case.grown is not None and len(alike) >= _ENOUGH_FAILURES
 
     def _run_or_round(self, case: Case, baseline: Baseline) -> Step:
         """A size that the kernel refuses is rounded up until it is taken."""
@@ -154,13 +157,13 @@ class Series:
 
     def _shrink_each_kind(self) -> Iterator[Event]:
         """Find a small case for each way of failing that no earlier variant has shown."""
-        shown = {_way(event) for event in self._history if event.variant < self._number}
+        shown = {event.way for event in self._history if event.variant < self._number}
         failures = [e for e in self._done.values() if e.fault and e.case in self._seen]
         for event in sorted(failures, key=lambda event: event.complexity):
             case = self._seen[event.case]
-            if _way(event) in shown or event.fault is None or event.fault.kind in _NOT_SHRUNK:
+            if event.way in shown or event.fault is None or event.fault.kind in _NOT_SHRUNK:
                 continue
-            shown.add(_way(event))
+            shown.add(event.way)
             if case.along is None and not self._job.is_quick:
                 yield from self._shrink(case, event)
 
@@ -170,13 +173,8 @@ class Series:
             if not queue:
                 return
             simpler = queue.pop(0)
-            if _way((yield from self._run(simpler, counts=False))) == _way(failure):
+            if (yield from self._run(simpler, counts=False)).way == failure.way:
                 queue = list(_simpler(simpler))
-
-
-def _way(event: Finished) -> tuple[Kind | None, frozenset[Premise]]:
-    kind = None if event.fault is None else event.fault.kind
-    return kind, frozenset(assumption.premise for assumption in event.assumptions)
 
 
 def _simpler(case: Case) -> Iterator[Case]:
