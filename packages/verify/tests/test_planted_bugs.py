@@ -15,7 +15,6 @@ from opstrata.verify._running.runner import run_job
 from opstrata.verify._subject import subject_of
 
 PLANTED = Path(__file__).with_name("planted")
-sys.path.append(str(PLANTED))
 for file in sorted(PLANTED.glob("planted_*.py")):
     importlib.import_module(file.stem)
 planting = sys.modules["planting"]

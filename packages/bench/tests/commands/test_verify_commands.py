@@ -18,6 +18,9 @@ from opstrata.kernels import rms_norm
 HERE = Path(__file__).parent
 UNRULY = ["--load", str(HERE / "unruly.py")]
 
+LAUNCHER = HERE / "launcher.py"
+PLAIN = ["--example", "example", "--reference", "twice", "--quick"]
+
 
 def python(*args, cwd=None):
     command = [sys.executable, *map(str, args)]
@@ -96,6 +99,13 @@ def test_a_workloads_own_calls_are_verified(tmp_path):
         ("verify --case plain", "name that op"),
         ("verify rms_norm --timeout 0", "--timeout"),
         ("verify --workload no-such.json", "cannot read"),
+        (f"verify {LAUNCHER}:scale", "--example NAME"),
+        (f"verify {LAUNCHER}:scael --example example", "did you mean 'scale'"),
+        (f"verify {LAUNCHER}:scale --example example --assume contigous", "'contiguous'"),
+        ("verify no-such.py:scale --example example", "there is no file"),
+        ("verify rms_norm --example nowhere", "FILE.py:nowhere"),
+        (f"verify {LAUNCHER}:scale --example example --json {LAUNCHER}", "overwritten"),
+        ("verify rms_norm --scripts no/such/folder", "is no folder"),
         ("compile rms_norm --target sm_91", "did you mean 'sm_90'"),
         ("compile rms_norm --shape hiden=8", "did you mean 'hidden'"),
         ("compile rms_norm --json no/such/folder.json", "no folder"),
@@ -137,6 +147,57 @@ def test_compile_fails_on_what_the_gpu_would_refuse(run, kernel, words):
     assert words in out
 
 
+def test_a_plain_function_is_verified_and_its_command_and_its_script_repeat_a_failure(tmp_path):
+    done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, "--scripts", tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert done.stdout.startswith(
+        "scale: right on contiguous inputs; assumes stride(-1) == 1 for x"
+    )
+    assert done.stderr.startswith("scale float32: case 1 of ")
+    command = done.stdout.split("again: ")[1].splitlines()[0]
+    (script,) = tmp_path.iterdir()
+    for again in (opstrata(*shlex.split(command)[1:]), python(script)):
+        assert again.returncode == 1
+        assert "FAILED 1 of 1 case" in again.stdout
+
+
+def test_assume_accepts_a_stride_and_takes_a_condition_while_strict_fails_on_a_hazard():
+    assume = ["--assume", "unit_stride:x", "--assume", f"{LAUNCHER}:is_narrow"]
+    done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, *assume, "--strict")
+    assert done.returncode == 1
+    assert done.stdout.startswith("scale: FAILS: wrong device at ")
+    assert "allowed to assume stride(-1) == 1 for x, and is_narrow()" in done.stdout
+
+
+def test_a_slow_compile_is_no_hang():
+    done = opstrata("verify", f"{LAUNCHER}:scale_compiling_slowly", *PLAIN, "--timeout", 1.5)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("scale", 0, "float32 x_dim0=4 x_dim1=128  scale_kernel"),
+        ("scale_by_metadata", 1, "ValueError: attn_metadata is missing"),
+        ("scale_after_reading", 0, "skipped: it needs real tensors"),
+    ],
+)
+def test_compile_takes_a_plain_function_and_judges_no_error_by_its_words(run, name, status, words):
+    shape = ["--shape", "x_dim1=128"] if name == "scale" else []
+    code, out, error = run("compile", f"{LAUNCHER}:{name}", "--example", "example", *shape)
+    assert (code, error) == (status, "")
+    assert words in out
+
+
+def test_the_released_names_are_those_of_the_verify_package():
+    import opstrata.bench.pytest_plugin as plugin
+    import opstrata.verify.pytest_plugin
+
+    assert plugin is opstrata.verify.pytest_plugin
+    for name in opstrata.verify.__all__:
+        assert getattr(opstrata.bench, name) is getattr(opstrata.verify, name)
+
+
 def test_the_plugin_makes_one_test_for_each_kernel_and_dtype(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         f"""
@@ -149,12 +210,17 @@ from unruly import double
 double.kernel("triples")(lambda x: x * 3)
 double.kernel("absent", when=lambda x: False)(lambda x: x)
 test_double = kernel_tests(double)
+
+from launcher import example, scale, twice
+options = dict(example=example(), reference=twice, assume="unit_stride", quick=True)
+test_scale = kernel_tests(scale, **options)
 """
     )
-    chosen = "plain or triples-float32 or absent-bfloat16"
+    chosen = "test_scale or plain or triples-float32 or absent-bfloat16"
     done = python("-m", "pytest", "-v", "-k", chosen, "-p", "no:cacheprovider", cwd=tmp_path)
     for outcome in ("plain-float16] PASSED", "triples-float32] FAILED", "absent-bfloat16] SKIPPED"):
         assert outcome in done.stdout
+    assert "test_scale[function-float32] PASSED" in done.stdout
     assert "plain-float32" not in done.stdout
     assert "again: opstrata verify unruly::double --kernel triples" in done.stdout
 

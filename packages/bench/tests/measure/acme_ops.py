@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opstrata.core import op
+from opstrata.emulator import Unsupported
 from opstrata.platforms import Requirement
 from opstrata.signatures import InputGenerator, set_input_generator, set_standard_shapes
 
@@ -43,6 +44,19 @@ buggy.kernel("raises", priority=250)(lambda x, factor: 1 / 0)
 buggy.kernel("ignores_factor", priority=200)(lambda x, factor: x * 2)
 buggy.kernel("=<b>[red]$x$\x1b[2J|")(lambda x, factor: x * factor)
 
-for name in ("scale", "buggy"):
+
+@op("measured::unchecked")
+def unchecked(x: Tensor) -> Tensor:
+    return x * 2
+
+
+@unchecked.kernel("partly_emulated")
+def _(x):
+    if x.shape[-1] > 100:
+        raise Unsupported("wide rows need a CUDA extension")
+    return x * 2
+
+
+for name in ("scale", "buggy", "unchecked"):
     set_input_generator("measured", name, Inputs)
     set_standard_shapes("measured", name, [{"tokens": n, "hidden": 8} for n in (1, 16)])

@@ -80,6 +80,13 @@ def test_a_wrong_kernel_never_wins_even_if_it_is_right_on_the_timed_cases(cli, c
     assert "WRONG measured::buggy ignores_factor" in run.out
 
 
+def test_a_kernel_that_could_not_be_checked_never_wins(cli, clock):
+    clock.times = lambda kernel, _: {"partly_emulated": 1, "reference": 5}[kernel]
+    run = cli("tune measured::unchecked")
+    assert (run.code, rules()[0]) == (0, ("reference", 0, None))
+    assert "not checked: wide rows need a CUDA extension" in run.out
+
+
 def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(
     cli, clock, monkeypatch
 ):

@@ -7,11 +7,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import filelock
 import torch
 
 from opstrata.emulator._cache import cache_folder
@@ -24,8 +22,6 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
 
-_building = threading.Lock()
-
 
 class BuildError(RuntimeError):
     """The emulator's native core could not be compiled."""
@@ -35,15 +31,12 @@ def built_library() -> Path:
     """The shared library. Of processes that ask at once, one builds it and the rest wait."""
     library = cache_folder("native") / f"machine-{_fingerprint()}.so"
     if not library.exists():
-        with _building, filelock.FileLock(library.with_suffix(".lock")):
+        import filelock  # Only now, since importing it takes a tenth of a second.
+
+        with filelock.FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 _build(library)
     return library
-
-
-def is_building() -> bool:
-    """For a watchdog in another thread, which must not take this wait for a hang."""
-    return _building.locked()
 
 
 def _fingerprint() -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Target:
         signature: The format that is tried, which decides the GPU that a CPU plays.
         kernel_threads: How many threads a kernel for the CPU gets.
         host_paths: The tensors that stay on the CPU even if `device` is a GPU.
+        default_device: The caller's, if it is not the CPU. The verifier's own is always the CPU.
 
     Attributes:
         stand_in: The GPU that the CPU plays, if it plays one.
@@ -46,6 +47,7 @@ class Target:
         signature: FormatSignature | None = None,
         kernel_threads: int = 1,
         host_paths: Collection[str] = (),
+        default_device: torch.device | None = None,
     ) -> None:
         self.subject, self.kernel, self.device, self.host_paths = (
             subject,
@@ -55,7 +57,7 @@ class Target:
         )
         self.has_launched = False
         self.session: _emulator.Session | None = None
-        self._threads = kernel_threads
+        self._threads, self._default_device = kernel_threads, default_device
         self._seconds_preparing = 0.0
         self._dispatch_key = None
         self.stand_in: Platform | None = None
@@ -133,6 +135,10 @@ class Target:
 
     def run(self, arguments: Arguments) -> Any:
         """The kernel's own result, before an op has copied or mended anything."""
+        with making_tensors_on(self._default_device):
+            return self._call(arguments)
+
+    def _call(self, arguments: Arguments) -> Any:
         subject = self.subject
         if subject.function is not None:
             return subject.call(subject.function, arguments)
@@ -193,6 +199,13 @@ def threads(count: int) -> Iterator[int]:
     finally:
         if count != before:
             torch.set_num_threads(before)
+
+
+def making_tensors_on(device: torch.device | str | None) -> AbstractContextManager[object]:
+    """Sets the default device, unless that would change nothing: it slows each call of torch."""
+    if device is None or torch.get_default_device().type == torch.device(device).type == "cpu":
+        return nullcontext()
+    return torch.device(device)
 
 
 def _named(name: str) -> Platform:

@@ -32,12 +32,14 @@ class Range:
             none fits integers such as positions, which the reference takes at any size.
         is_length: Whether the limit itself is a valid value.
         may_repeat: Whether two rows may hold the same value.
+        has_hidden_limit: Whether there is a limit, though no size of the call explains it.
         is_count: Whether they have no limit, and say how large a result is.
     """
 
     limits: tuple[Product, ...]
     is_length: bool
     may_repeat: bool
+    has_hidden_limit: bool = False
     is_count: bool = False
 
     def top(self, extents: Mapping[Extent, int]) -> int | None:
@@ -211,7 +213,7 @@ class _Probe:
             is_last_index = at(size - 1) is not None and not _same(at(size - 1), at(size - 2))
             if (is_last_index and size > int(self._tensor.max())) or self._is_skipped(size):
                 return Range(limits, is_length=False, may_repeat=self._may_repeat(size))
-            break
+            return Range((), False, self._may_repeat(None), has_hidden_limit=True)
         if self._tensor.numel() <= _MOST_COUNTS and at(LARGE_COUNT + 1) is not None:
             if _shapes(at(LARGE_COUNT)) != _shapes(at(LARGE_COUNT + 1)):
                 return Range((), is_length=False, may_repeat=True, is_count=True)
@@ -226,15 +228,14 @@ class _Probe:
         """Any size; a cache's pages times their size; a table's width times a page's size."""
         tensors, extents = tensors_of(self._arguments), extents_of(self._arguments)
         extents = {extent: size for extent, size in extents.items() if extent[0] != self._path}
-        inner = [e for e in extents if e[1] is None or (e[1] > 0 and tensors[e[0]].ndim > 2)]
+        inner = [e for e in extents if e[1] != 0]
         products: list[Product] = [(extent,) for extent in extents]
         for path, tensor in tensors.items():
-            if path != self._path and tensor.ndim > 1:
-                if tensor.is_floating_point() or tensor.ndim > 2:
-                    products += [((path, 0), extent) for extent in inner if extent[0] == path]
-                    products.append(((path, 0), (path, 1)))
-                else:
-                    products += [((path, 1), extent) for extent in inner]
+            if path == self._path or tensor.ndim < 2:
+                continue
+            products += [((path, 0), extent) for extent in inner if extent[0] == path]
+            if tensor.ndim == 2 and not tensor.is_floating_point():
+                products += [((path, 1), extent) for extent in inner if extent[0] != path]
         candidates: dict[int, list[Product]] = {}
         for product in dict.fromkeys(products):
             size = math.prod(extents[extent] for extent in product)

@@ -173,10 +173,15 @@ class ExampleReader:
         unknown = [*roles.frozen, *(p for p, role in roles.ranges.items() if not role.limits)]
         unknown += [group.path for group in roles.segments if group.total is None]
         largest = max((int(self._tensors[path].max()) for path in unknown), default=-1)
+        is_in_the_dark = bool(roles.frozen) or any(
+            role.has_hidden_limit for role in roles.ranges.values()
+        )
         least, most = {}, {}
         indexing = {key for (path, _), key in structure.keys.items() if path in unknown}
         for key, size in structure.sizes.items():
-            if largest < size and key not in indexing:
+            if key not in indexing and is_in_the_dark:
+                least[key] = size
+            elif key not in indexing and largest < size:
                 least[key] = largest + 1
         for (path, _), key in structure.keys.items():
             if path in roles.frozen:

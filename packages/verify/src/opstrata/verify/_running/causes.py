@@ -43,12 +43,14 @@ def with_cause(
         return event
     if case.rank and fault.raised is not None:
         return replace(_refused(event, f"raises for a {case.rank} input"), is_refused=False)
-    if _may_refuse(case, maker, fault.raised):
-        return _refused(event, f"it refuses the call (at {fault.place or 'no line of its own'})")
-    if subject.op is None and fault.raised is not None:
+    # A plain function has no `when=`, so raising is how it declines. Its example it must take.
+    is_example = case.but(check=None) == maker.standard(0)
+    if subject.op is None and fault.raised is not None and not is_example:
+        if fault.raised == Raised.ON_PURPOSE or subject.reference is None:
+            return _refused(event, "it refuses the call")
         for key, size in reversed(case.sizes):
             if 0 < size < _LEAST_DOT and (yield from passes(case.resized(**{key: _LEAST_DOT}))):
-                return _refused(event, f"it raises for {key} below {_LEAST_DOT} (at {fault.place})")
+                return _refused(event, f"it raises for {key} below {_LEAST_DOT}")
 
     nonfinite = _nonfinite_values(case, maker)
     finite = case.but(values=tuple(pair for pair in case.values if pair not in nonfinite))
@@ -62,15 +64,8 @@ def with_cause(
 
 def _refused(event: Finished, reason: str) -> Finished:
     place = "" if event.fault is None else event.fault.place
+    reason += f" (at {place})" if place else ""
     return replace(event, fault=None, skip_reason=reason, is_refused=True, refused_at=place)
-
-
-def _may_refuse(case: Case, maker: CallMaker, raised: Raised | None) -> bool:
-    """A plain function has no `when=`, so raising is how it declines. Its example it must take."""
-    subject = maker.subject
-    if subject.op is not None or raised is None or case.but(check=None) == maker.standard(0):
-        return False
-    return raised == Raised.ON_PURPOSE or subject.reference is None
 
 
 def _layouts_to_blame(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from opstrata.verify._checks.target import threads
+from opstrata.verify._checks.target import making_tensors_on, threads
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._errors import UsageError, in_a_line, unknown
 from opstrata.verify._findings import Invalid
@@ -29,16 +29,18 @@ def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
         reason = f"{job.device} was unusable before it ran ({in_a_line(error)})"
         yield Finished(0, "", skip_reason=reason, is_unchecked=True)
         return
+    setup = Setup(job)
     # The verifier's tensors are small, so on a busy machine threads only wait for one another.
-    with threads(1) as kernel_threads, torch.inference_mode(False):
+    with threads(1) as kernel_threads, torch.inference_mode(False), making_tensors_on("cpu"):
         try:
-            yield from _run_variants(job, list(earlier), kernel_threads)
+            yield from _run_variants(job, setup, list(earlier), kernel_threads)
         except Crashed as crash:
             yield crash.event
 
 
-def _run_variants(job: Job, history: list[Finished], kernel_threads: int) -> Iterator[Event]:
-    setup = Setup(job)
+def _run_variants(
+    job: Job, setup: Setup, history: list[Finished], kernel_threads: int
+) -> Iterator[Event]:
     seen: set[str] = set()
     for number, variant in enumerate(job.variants()):
         maker, target = setup.maker(variant), setup.target(variant, kernel_threads)

@@ -40,6 +40,8 @@ class Setup:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        default = torch.get_default_device()
+        self._default_device = None if default.type == "cpu" else torch.device(default.type)
 
     def maker(
         self, variant: Variant, shapes: Sequence[Mapping[str, Any]] = (), device: str = "cpu"
@@ -58,7 +60,13 @@ class Setup:
     def target(self, variant: Variant, kernel_threads: int) -> Target:
         job, host_paths = self._job, self._host_paths(variant)
         return Target(
-            self.subject, job.kernel, job.device, variant.signature, kernel_threads, host_paths
+            self.subject,
+            job.kernel,
+            job.device,
+            variant.signature,
+            kernel_threads,
+            host_paths,
+            self._default_device,
         )
 
     @functools.cached_property
@@ -119,7 +127,8 @@ class Setup:
         """Twice, since an output may happen to hold the right values already."""
         job = self._job
         changed: set[str] = set()
-        target = Target(subject, None, job.device, host_paths=self._host_paths(job.variants()[0]))
+        host_paths = self._host_paths(job.variants()[0])
+        target = Target(subject, None, job.device, None, 1, host_paths, self._default_device)
         for values in (self._on_cpu, map_tensors(_jittered, self._on_cpu)):
             try:
                 after = KernelCall(target, values, {}).run(_PROBE_BUDGET).on_host

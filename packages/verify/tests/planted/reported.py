@@ -90,10 +90,7 @@ def scaled_matmul_kernel(x, w, scales, out, m, n, k, groups, FIXED: tl.constexpr
         inside = (cols < n) & (at[:, None] < k)
         right = tl.load(w + cols * k + at[:, None], inside, other=0)
         where = scales + cols * groups + at[:, None] // 32
-        if FIXED:
-            scale = tl.load(where, inside, other=0.0)
-        else:
-            scale = tl.load(where, cols < n, other=0.0)
+        scale = tl.load(where, inside if FIXED else cols < n, other=0.0)
         right = right.to(tl.float32) * scale.to(tl.float32)
         acc = tl.dot(left.to(tl.float32), right, acc, input_precision="ieee")
     tl.store(out + rows * n + cols, acc, (rows < m) & (cols < n))
@@ -337,10 +334,7 @@ def group_norm_kernel(
     program = tl.program_id(0).to(tl.int64)
     x += program * per_group * size
     out += program * per_group * size
-    if FIXED:
-        limit = per_group
-    else:
-        limit = (groups - program % groups) * per_group
+    limit = per_group if FIXED else (groups - program % groups) * per_group
     count = tl.cast(per_group, tl.float32) * size
     mean = 0.0
     variance = 0.0
