@@ -228,6 +228,6 @@ test_scale = kernel_tests(scale, **options)
 def test_the_walk_through_finds_the_stride_bug_and_passes_the_fix():
     done = python(HERE.parents[3] / "examples" / "stride_bug.py")
     broken, fixed = done.stdout.split("Kernels: 1 failed")
-    assert "assumes bfloat16: FAILED" in broken
+    assert broken.startswith("assumes: right on contiguous inputs; assumes contiguous x\n")
     assert "x:" in broken.split("case: ")[1].splitlines()[0]
     assert "Kernels: 1 passed" in fixed

@@ -167,7 +167,7 @@ def _(self, rows, length, bins):
 
 @triton.jit
 def count_kernel(ids, out, length, bins, V: tl.constexpr):
-    row, at = tl.program_id(0), tl.program_id(1) * 256 + tl.arange(0, 256)
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * 256 + tl.arange(0, 256)
     token = tl.load(ids + row * length + at, at < length, other=0 if V == "tail_counts" else -1)
     place = out + row * bins + token
     if V == "not_atomic":

@@ -28,11 +28,11 @@ class InputGenerator:
     Draw every random number from `self.rng`, so that a seed reproduces a call and the global seed
     is left alone.
 
-    `opstrata verify` derives its hard inputs from `generate`: it moves each integer of the shape,
-    lays the tensors out in other ways, rescales the floating-point ones and changes the options.
-    It never changes the values of an integer tensor, and it drops any call for which `generate` or
-    the op's reference raises. `fixed_arguments`, `nonfinite_values`, `option_values` and
-    `size_limits` tell it what it cannot work out.
+    `verify` derives its hard inputs from `generate`: it moves each integer of the shape, lays the
+    tensors out in other ways, rescales the floats, gives indices and lengths hard values, and
+    changes the options. It drops any call for which `generate` or the op's reference raises.
+    `fixed_arguments`, `nonfinite_values`, `option_values` and `size_limits` tell it what it cannot
+    work out.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ from opstrata.verify._report.records import why_not_checked
 from opstrata.verify._text import dtype_name
 
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
-_NOT_CHECKED = "not checked: "  # Starts a verdict that is no failure. Journals hold these as text.
+NOT_CHECKED = "not checked: "  # Starts a verdict that is no failure. Journals hold these as text.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _measure(
         if not (reason := verdict(case, kernel)):
             return None
         status: Literal["skipped", "wrong"] = "wrong"
-        if reason.startswith(_NOT_CHECKED):
+        if reason.startswith(NOT_CHECKED):
             status = "skipped"
         return Row(kernel, "kernel", status, reason)
 
@@ -97,7 +97,7 @@ def _objection(case: TimedCase, kernel: str, device: torch.device) -> str:
             report = verify(case.op, kernel, example=example, device=device, progress=False)
     for failure in report.failures:
         return f"{failure.message} (again: {failure.command})"
-    return "" if report.ok else _NOT_CHECKED + why_not_checked(report.results)
+    return "" if report.ok else NOT_CHECKED + why_not_checked(report.results)
 
 
 def _format(case: TimedCase, device: torch.device) -> Format:

@@ -63,13 +63,13 @@ class TimedCase:
             with NoticingMissingValues():
                 arguments = self.arguments(torch.device("meta"))
                 return arguments, self.op.overload(**arguments)
-        except UsageError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{self}: {first_line(error)}") from error
         except Exception as error:
             if math.prod(n for n in self.shape.values() if type(n) is int) >= 2**60:
                 raise UsageError(f"{self} needs more than 2^63 bytes of memory") from error
+            if isinstance(error, UsageError):
+                raise
+            if isinstance(error, ValueError | TypeError):
+                raise UsageError(f"{self}: {first_line(error)}") from error
         return None
 
     def cost(self, arguments: Mapping[str, Any], result: Any) -> Cost:

@@ -68,6 +68,7 @@ def tune(
 def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     from opstrata.bench._results.cells import duration, machine
     from opstrata.bench._results.terminal import aligned
+    from opstrata.bench._tune.run import NOT_CHECKED
     from opstrata.verify._text import plain, short_name
 
     rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
@@ -77,12 +78,13 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
         names = [short_name(each.format.op.name), dtypes, tokens, plain(each.kernel or "-")]
         times = map(duration, (each.before_us, each.after_us))
         rows.append([*names, each.because, str(each.calls), *times])
-    wrong = {
-        (short_name(case.op), row.name): row.note
-        for case in tuning.results.cases
-        for row in case.rows
-        if row.status == "wrong"
-    }
+    left_out = {}
+    for case in tuning.results.cases:
+        for row in case.rows:
+            if row.status == "wrong":
+                left_out[f"WRONG {short_name(case.op)} {row.name}"] = row.note
+            elif row.note.startswith(NOT_CHECKED):
+                left_out[f"Left out {short_name(case.op)} {row.name}"] = row.note
     before = sum(each.before_us for each in tuning.decisions)
     saved = before - sum(each.after_us for each in tuning.decisions)
     prepared = any(d.format.op.kernels[d.kernel].prepare for d in tuning.decisions if d.kernel)
@@ -93,7 +95,7 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
         "",
         *aligned(rows, left=5),
         "",
-        *(plain(f"WRONG {op} {kernel}: {note}") for (op, kernel), note in wrong.items()),
+        *(plain(f"{kernel}: {note}") for kernel, note in left_out.items()),
         *map(plain, tuning.results.notes),
         f"Over {over}, the profile saves {duration(max(saved, 0))} of {duration(before)} "
         f"({max(saved, 0) / before:.0%}) in these ops.",
