@@ -255,3 +255,31 @@ def test_progress_goes_to_standard_error_only_if_asked_or_on_a_terminal(capsys):
 def test_a_wrong_call_says_what_to_do(options, words):
     with pytest.raises(ValueError, match=words):
         verify_add(None, **options)
+
+
+def test_a_failure_says_what_an_example_with_one_row_left_open():
+    example = randn(1, 40), randn(1, 40)
+    report = verify(
+        lambda x, w: x * w[0], example=example, reference=lambda x, w: x * w, quick=True
+    )
+    assert "x and w have one row in the example, and were taken to grow together" in str(report)
+
+
+def test_an_output_that_the_reference_does_not_write_is_explained():
+    report = verify(
+        lambda x, out: out.copy_(x), example=EXAMPLE, reference=lambda x, out: x + 0, case="plain"
+    )
+    assert "must be written by the reference too" in report.failures[0].message
+
+
+def test_a_case_may_name_the_sizes_of_an_example_whose_sizes_cannot_change():
+    relu = torch.ops.aten.relu.default
+    assert verify(relu, example=EXAMPLE[0], case="self:padded")
+    assert verify(relu, example=EXAMPLE[0], case="self_dim0=4 self_dim1=64 self:padded")
+    with pytest.raises(ValueError, match="no size self_dim0 that can change"):
+        verify(relu, example=EXAMPLE[0], case="self_dim0=5")
+
+
+def test_a_triton_kernel_in_place_of_its_launcher_is_refused():
+    with pytest.raises(ValueError, match="give the function that launches it"):
+        verify(launchers.add_kernel, example=EXAMPLE)

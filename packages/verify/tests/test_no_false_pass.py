@@ -1,7 +1,9 @@
 """A kernel passes only if it was checked and is right, whatever its errors say."""
 
 import contextlib
+import dataclasses
 import importlib.util
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -211,3 +213,146 @@ def test_fp8_products_may_err_as_hoppers_do_and_no_more(error, ok):
 
     example = [randn(*shape).to(torch.float8_e4m3fn) for shape in ((40, 256), (256, 48))]
     assert verify(truncating, example=example, reference=reference, case="plain").ok is ok
+
+
+def tripled_by_a_layer(x):
+    layer = torch.nn.Linear(x.shape[1], x.shape[1], bias=False)
+    layer.weight.copy_(3 * torch.eye(x.shape[1]))
+    return layer(x)
+
+
+def tripled_by_assigned_data(x):
+    weight = torch.nn.Parameter(torch.rand(1))
+    weight.data = torch.full((1,), 3.0)
+    return x * weight
+
+
+@pytest.mark.parametrize("reference", [tripled_by_a_layer, tripled_by_assigned_data])
+@pytest.mark.parametrize(("factor", "expected"), [(2, ["wrong values"]), (3, [])])
+def test_random_numbers_that_reach_no_result_excuse_nothing(reference, factor, expected):
+    report = verify(lambda x: x * factor, example=X, reference=reference, case="plain")
+    assert kinds(report) == expected
+
+
+@pytest.mark.parametrize("case", ["plain", "x_dim0=20000"])
+def test_a_random_kernel_is_not_called_right(case):
+    def noisy(x):
+        return x + torch.randn_like(x)
+
+    report = verify(noisy, example=X, reference=noisy, case=case)
+    assert report.conclusion.startswith("noisy: no fault in 1 case; it draws random numbers")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    out: Tensor
+
+
+@pytest.mark.parametrize("record", [Record, SimpleNamespace])
+@pytest.mark.parametrize(("factor", "expected"), [(2, []), (3, ["wrong values"])])
+def test_tensors_inside_a_record_are_compared(record, factor, expected):
+    def fill(x, buffers, factor=2):
+        buffers.out.copy_(x * factor)
+
+    def launcher(x, buffers):
+        fill(x, buffers, factor)
+
+    example = X, record(out=torch.zeros_like(X))
+    assert kinds(verify(launcher, example=example, reference=fill, case="x_dim0=9")) == expected
+    report = verify(
+        lambda x: record(out=x * factor),
+        example=X,
+        reference=lambda x: record(out=x * 2),
+        case="plain",
+    )
+    assert kinds(report) == expected
+
+
+def test_a_reference_that_yields_nothing_is_refused():
+    with pytest.raises(ValueError, match="nothing to compare"):
+        verify(lambda x: None, example=X, reference=lambda x: None)
+
+
+@triton.jit
+def copy_row(x, out, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(out + at, tl.load(x + at))
+
+
+@pytest.mark.parametrize("reference", [None, twice])
+@pytest.mark.parametrize(
+    ("case", "is_special"),
+    [("x_dim0=1", lambda x: len(x) == 1), ("overflow@x_dim0", lambda x: len(x) > 100_000)],
+)
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda x: misspelt(x), lambda x: copy_row[(1,)](x, x, 43)],  # noqa: F821
+    ids=["a name", "a compile error"],
+)
+def test_a_mistake_is_no_refusal(mistake, case, is_special, reference):
+    def launcher(x):
+        return mistake(x) if is_special(x) else add(x, x)
+
+    assert kinds(verify(launcher, example=X, reference=reference, case=case)) == ["error"]
+
+
+def test_an_error_about_its_own_results_is_no_refusal():
+    def softmax(x):
+        out = x.exp() / x.exp().sum(-1, keepdim=True)
+        assert out.isfinite().all()
+        return out
+
+    report = verify(softmax, example=X, reference=lambda x: x.softmax(-1), case="x:large")
+    assert kinds(report) == ["error"]
+
+
+@triton.jit
+def product(a, b, out, K: tl.constexpr):
+    rows, inner = tl.arange(0, 16), tl.arange(0, K)
+    left = tl.load(a + rows[:, None] * K + inner)
+    right = tl.load(b + inner[:, None] * 16 + rows)
+    tl.store(out + rows[:, None] * 16 + rows, tl.dot(left, right))
+
+
+@pytest.mark.parametrize("layout", ["", "a:strided"])
+def test_a_size_that_no_dot_takes_is_a_refusal(layout):
+    def launcher(a, b):
+        out = a.new_empty(16, 16)
+        product[(1,)](a.contiguous(), b.contiguous(), out, len(b))
+        return out
+
+    example = randn(16, 32).half(), randn(32, 16).half()
+    report = verify(
+        launcher, example=example, reference=lambda a, b: a @ b, case=f"a_dim1=2 {layout}"
+    )
+    assert not report.failures
+    assert "refuses a_dim1=2" in report.conclusion
+
+
+@triton.autotune([triton.Config({"NUMBER": number}) for number in range(12)], key=[])
+@triton.jit
+def tuned(x, out, count, WRONG: tl.constexpr, NUMBER: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256)
+    values = 2 * tl.load(x + at, at < count, other=0)
+    tl.store(out + at, values + (NUMBER == WRONG), at < count)
+
+
+@pytest.mark.parametrize("wrong", [0, 5, 11])
+def test_each_config_of_an_autotuner_is_tried_and_takes_its_own_blame(wrong):
+    def launcher(x):
+        out = x.new_empty(x.shape)
+        tuned[(triton.cdiv(x.numel(), 256),)](x.contiguous(), out, x.numel(), wrong)
+        return out
+
+    report = verify(launcher, example=X, reference=twice, quick=True)
+    assert (kinds(report), report.assumes) == (["wrong values"], [])
+    assert f"config was NUMBER: {wrong}," in report.failures[0].message
+
+
+def test_padding_is_tried_if_the_reference_multiplies_it_away():
+    def reference(table, ids):
+        return table[ids] * (ids >= 0)[:, None]
+
+    example = X, torch.tensor([1, 2, 0])
+    report = verify(lambda table, ids: table[ids], example=example, reference=reference, quick=True)
+    assert "ids:padding" in report.conclusion

@@ -49,9 +49,13 @@ class Inputs(InputGenerator):
 set_input_generator("scripts", "twice", Inputs)
 set_standard_shapes("scripts", "twice", [{"n": 8}])
 
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return launch(x)
+
 first, second = lambda x: x * 3, lambda x: x * 2
 reports = {
-    "function": verify(launch, example=torch.randn(8), reference=second, case="x_dim0=65"),
+    "function": verify(Layer(), example=torch.randn(8), reference=second, case="x_dim0=65"),
     "op": verify(twice, dtype="float32", case="n=65"),
 }
 for name, report in reports.items():

@@ -89,6 +89,7 @@ class Session:
     """One block in which Triton launches are emulated.
 
     `runtime` stands in for torch.cuda, and is None where kernels run on plain CPU tensors.
+    `configs` has each config that the probe chose, with how many there were to choose from.
     `gap_log` is a file through which child processes tell their parent what was unsupported.
     """
 
@@ -100,6 +101,7 @@ class Session:
     unsupported: list[Unsupported] = field(default_factory=list)
     gap_log: Path | None = None
     runs: list[KernelRun] = field(default_factory=list)
+    configs: list[tuple[object, int]] = field(default_factory=list)
     work: int = 0
     bytes_requested: int = 0
     bytes_moved: int = 0

@@ -74,6 +74,8 @@ def verify(
         >>> report = verify(softmax_launcher, example=(x,), reference=lambda x: x.softmax(-1))
         >>> assert report.ok, report
     """
+    if not isinstance(seed, int):
+        raise UsageError(f"seed must be an int, got {seed!r:.60}")
     subject = subject_of(op, example, reference)
     arguments = None if example is None else bound_example(subject, example)
     jobs = [

@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+RANDOM = "it draws random numbers, so only its contract was checked"
+
 
 class Kind(enum.Enum):
     """What a failure or a hazard is about. Reports hold the values."""
@@ -57,6 +59,8 @@ class Raised(enum.Enum):
 
     ON_PURPOSE = enum.auto()  # A `raise`, an `assert` or a `tl.static_assert` of the kernel's own.
     BY_A_LIBRARY = enum.auto()  # torch, Triton or Python itself, on the host.
+    BY_THE_COMPILER = enum.auto()
+    FOR_A_SMALL_DOT = enum.auto()  # The compiler, since a `tl.dot` is below its least size.
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Fault:
         message: What happened.
         place: The source line at fault, as "file.py:12", if it is known.
         element: The name and the index of the first wrong element of the results, if any.
-        raised: For an error on the host, where it came from.
+        raised: For an error on the host that may be a way to decline the call, where it came from.
     """
 
     kind: Kind

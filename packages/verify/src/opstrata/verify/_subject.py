@@ -22,6 +22,7 @@ from opstrata.verify._tensors import (
     parameter_of,
     tensors_of,
 )
+from opstrata.verify._triton import is_kernel
 
 Function = Callable[..., Any]
 
@@ -123,6 +124,10 @@ class Subject:
         return self.reference_device is not None and _emulator.is_real_gpu(self.reference_device)
 
     @property
+    def is_tagged_random(self) -> bool:
+        return self.overload is not None and torch.Tag.nondeterministic_seeded in self.overload.tags
+
+    @property
     def has_own_fake(self) -> bool:
         """False for a plain function, and for an @op whose reference is its fake."""
         if self.op is None:
@@ -161,6 +166,10 @@ def subject_of(
         if reference is not None and reference not in (op, op.reference):
             raise UsageError(f"{op.name} is an @op, whose body is its reference; drop reference=")
         return Subject(op.name, op.signature, op.mutates_args, op.reference, op, op.overload)
+    if is_kernel(given):
+        raise UsageError(
+            "expected a launcher, got a Triton kernel; give the function that launches it"
+        )
     if not callable(given):
         raise UsageError(
             f"expected an @op, its name, a torch.ops overload or a function, got {given!r:.60}"

@@ -1,14 +1,17 @@
 """Find, copy and compare the tensors in a call.
 
 A tensor goes by its path: its parameter's name, or for one inside a container a name such as
-`caches[1]`.
+`caches[1]` or `metadata.lengths`.
 """
 
 import contextlib
+import copy
+import dataclasses
 import math
 import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,7 +35,22 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     for keys, leaf in _torch.tree_flatten_with_path(value)[0]:
-        yield name + _torch.keystr(keys), leaf
+        path = name + _torch.keystr(keys)
+        if (fields := _fields_of(leaf)) is None:
+            yield path, leaf
+        else:
+            for field, member in fields.items():
+                yield from leaves(f"{path}.{field}", member)
+
+
+def _fields_of(value: Any) -> dict[str, Any] | None:
+    """Those of a dataclass or a namespace, which pytree takes for a single value."""
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return None
+    names = [field.name for field in dataclasses.fields(value)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def tensors_of(arguments: Arguments) -> dict[str, Tensor]:
@@ -54,17 +72,22 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def map_tensors(function: Callable[[str, Tensor], Any], arguments: Arguments) -> dict[str, Any]:
     """The arguments, with `function(path, tensor)` in place of each tensor."""
-    mapped = dict(arguments)
-    for name, value in arguments.items():
-        if isinstance(value, Tensor):
-            mapped[name] = function(name, value)
-        elif not isinstance(value, _SINGLE):
-            members = [
-                function(path, leaf) if isinstance(leaf, Tensor) else leaf
-                for path, leaf in leaves(name, value)
-            ]
-            mapped[name] = _torch.tree_unflatten(members, _torch.tree_flatten(value)[1])
-    return mapped
+    return {name: _mapped(function, name, value) for name, value in arguments.items()}
+
+
+def _mapped(function: Callable[[str, Tensor], Any], path: str, value: Any) -> Any:
+    if isinstance(value, _SINGLE):
+        return function(path, value) if isinstance(value, Tensor) else value
+    if (fields := _fields_of(value)) is not None:
+        record = copy.copy(value)
+        for field, member in fields.items():  # It may be frozen.
+            object.__setattr__(record, field, _mapped(function, f"{path}.{field}", member))
+        return record
+    members, structure = _torch.tree_flatten_with_path(value)
+    if structure.is_leaf():
+        return value
+    mapped = [_mapped(function, path + _torch.keystr(keys), member) for keys, member in members]
+    return _torch.tree_unflatten(mapped, structure)
 
 
 def replaced(arguments: Arguments, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -93,7 +116,7 @@ def describe(arguments: Arguments) -> str:
     """As in "x=bfloat16[4, 64] strides [80, 1], eps=1e-06"."""
     parts = []
     for name, value in arguments.items():
-        for path, leaf in leaves(name, value) if tensors_in(value) else [(name, value)]:
+        for path, leaf in leaves(name, value) if tensors_of({name: value}) else [(name, value)]:
             if not isinstance(leaf, Tensor):
                 parts.append(f"{path}={leaf!r:.80}")
                 continue
@@ -152,9 +175,9 @@ def copy_of(
 ) -> Tensor:
     """A copy with the strides of `like`, which by default is `values`."""
     strides = (values if like is None else like).stride()
-    copy = values.new_empty_strided(values.shape, strides, dtype=dtype, device=device)
-    distinct(copy, strides).copy_(distinct(values.detach(), strides))
-    return copy
+    copied = values.new_empty_strided(values.shape, strides, dtype=dtype, device=device)
+    distinct(copied, strides).copy_(distinct(values.detach(), strides))
+    return copied
 
 
 def with_nan(tensor: Tensor, where: Tensor) -> Tensor:

@@ -28,6 +28,11 @@ def is_compile_error(error: BaseException) -> bool:
     return _is_instance(error, "CompilationError")
 
 
+def is_kernel(value: object) -> bool:
+    """Whether it is a `@triton.jit` function, or an autotuner or heuristics around one."""
+    return any(each.__name__ == "KernelInterface" for each in type(value).__mro__)
+
+
 def is_static_assert(error: BaseException) -> bool:
     return any(_is_instance(cause, "CompileTimeAssertionFailure") for cause in causes(error))
 
@@ -39,6 +44,19 @@ def is_block_too_large(error: BaseException) -> bool:
             limit = frame.f_globals.get("TRITON_MAX_TENSOR_NUMEL")
             if frame.f_code.co_name == "validate_block_shape" and limit is not None:
                 return bool(frame.f_locals.get("numel", 0) > limit)
+    return False
+
+
+def is_dot_too_small(error: BaseException) -> bool:
+    """Whether Triton refused a `tl.dot` for the size of its operands. It has no class for that."""
+    for cause in causes(error):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if frame.f_code.co_name == "dot" and "min_dot_size" in frame.f_locals:
+                left, right = frame.f_locals["lhs"].shape, frame.f_locals["rhs"].shape
+                sizes = zip(
+                    (left[-2], right[-1], left[-1]), frame.f_locals["min_dot_size"], strict=True
+                )
+                return any(int(size) < least for size, least in sizes)
     return False
 
 

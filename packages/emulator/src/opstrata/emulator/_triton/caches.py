@@ -73,6 +73,7 @@ def _running_one_config(real_run: Callable[..., Any]) -> Callable[..., Any]:
         def prune(arguments: Any) -> Any:
             configs = list(real_prune(arguments))
             chosen.append(configs[number % len(configs)])
+            session.configs.append((chosen[-1], len(configs)))
             return configs
 
         def bench(*args: Any, config: Any, **meta: Any) -> Any:

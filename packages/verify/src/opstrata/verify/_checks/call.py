@@ -64,15 +64,21 @@ class KernelCall:
         target: The kernel.
         values: The arguments, on the CPU.
         layouts: The layout of each tensor that does not keep its own, by path.
-        choice: Any number. It picks the poison, and the config of an autotuner.
+        poison: Any number. It picks the byte that fresh memory holds.
+        config: Any number. It picks the config of an autotuner.
     """
 
     def __init__(
-        self, target: Target, values: Arguments, layouts: Mapping[str, str], choice: int = 0
+        self,
+        target: Target,
+        values: Arguments,
+        layouts: Mapping[str, str],
+        poison: int = 0,
+        config: int = 0,
     ) -> None:
         self._target = target
-        self.poison = POISONS[choice % len(POISONS)]
-        self._config = choice // len(POISONS)
+        self.poison = POISONS[poison % len(POISONS)]
+        self._config = config
         self._placed = {}
         for path, tensor in tensors_of(values).items():
             device = _CPU if path in target.host_paths else target.device

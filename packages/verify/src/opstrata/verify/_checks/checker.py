@@ -29,6 +29,9 @@ _NEED_A_SIZE = (Check.OVERFLOW, Check.GRID, Check.BINARIES, Check.BATCH)
 def check_case(trial: Trial, case: Case, budget: float) -> None:
     """Returns if the case passes, and else raises Failed, NotRun or Invalid."""
     trial.budget, trial.observed = budget, Observations()
+    standard = dict(trial.maker.standard(case.shape).sizes)
+    if case.along in standard and case.along not in dict(case.sizes):
+        case = case.resized(**{case.along: standard[case.along]})
     _require_applies(trial, case)
     values, _ = trial.expect(case)
     call = trial.call_for(case, values)

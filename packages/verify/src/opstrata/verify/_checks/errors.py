@@ -34,6 +34,7 @@ _LIBRARIES = (
     "opstrata.emulator",
     "opstrata.verify",
 )
+_NEVER_A_REFUSAL = (torch.AcceleratorError, NameError, ZeroDivisionError)
 _TORCH_CHECKS = ("_check_with", "_assert")  # With which a launcher asserts in a traceable way.
 
 
@@ -89,10 +90,14 @@ def place_of(error: BaseException) -> str:
 
 
 def _origin(error: Exception) -> Raised | None:
-    if isinstance(error, torch.AcceleratorError):
+    if isinstance(error, _NEVER_A_REFUSAL):
         return None
+    if _triton.is_static_assert(error):
+        return Raised.ON_PURPOSE
+    if _triton.is_dot_too_small(error):
+        return Raised.FOR_A_SMALL_DOT
     if _triton.is_compile_error(error):
-        return Raised.ON_PURPOSE if _triton.is_static_assert(error) else Raised.BY_A_LIBRARY
+        return Raised.BY_THE_COMPILER
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next

@@ -19,6 +19,7 @@ from opstrata.verify._checks.errors import from_kernel_fault
 from opstrata.verify._checks.hollow import MOST_COMPUTED, skipping_huge_work
 from opstrata.verify._checks.target import usual_gpu
 from opstrata.verify._checks.trial import Trial
+from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Invalid, NotRun
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.example import tiled
@@ -34,6 +35,7 @@ from opstrata.verify._tensors import (
     tensors_of,
     untouched,
 )
+from opstrata.verify._triton import is_compile_error
 
 _WELL_PAST = 1.25 * INT32_RANGE
 # A tensor that is this many times smaller than the largest, such as its scales, stays below 2^31.
@@ -43,6 +45,7 @@ _LARGEST_SIZE = 2**33
 _SAMPLE_SIZES = (128, 32, 16, 4)  # Sizes that are rounded up to blocks grow in step from these.
 _MOST_IN_A_SAMPLE = 600_000
 _BUDGET = 400_000_000
+_NOT_FOLLOWED = "could not be followed to its end at a real size"
 
 
 def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
@@ -71,10 +74,17 @@ def _look_for(kind: EmulatorKind, trial: Trial, arguments: dict[str, Any]) -> No
             target.run(arguments)
     except (Invalid, NotRun):
         raise
-    except (Exception, _emulator.OverBudget) as error:
-        if isinstance(error, KernelFault) and error.kind == kind:
-            raise Failed(from_kernel_fault(error)) from None
-        raise NotRun("could not be followed to its end at a real size") from None
+    except _emulator.OverBudget:
+        raise NotRun(_NOT_FOLLOWED) from None
+    except KernelFault as fault:
+        if fault.kind == kind:
+            raise Failed(from_kernel_fault(fault)) from None
+        raise NotRun(_NOT_FOLLOWED) from None
+    except Exception as error:
+        # Most errors may come from the zeros that stand in for its values. These cannot.
+        if isinstance(error, NameError) or is_compile_error(error):
+            raise target.explained(error) from None
+        raise NotRun(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
 
 
 class _Growth:

@@ -46,7 +46,8 @@ def check_later_calls(trial: Trial, case: Case, call: KernelCall, first: Outcome
 def _on_a_later_call(trial: Trial, later: Case, fault: Fault) -> Fault:
     """It is state that is at fault if the same values pass in new tensors."""
     try:
-        trial.run_and_judge(later, KernelCall(trial.target, trial.expect(later)[0], {}))
+        values, _ = trial.expect(later)
+        trial.run_and_judge(later, KernelCall(trial.target, values, {}, config=later.config_number))
     except Failed:
         return replace(fault, message=f"on a later call, {fault.message}")
     return Fault(Kind.STATE, f"on a later call with the same tensors, {fault.message}", fault.place)

@@ -36,6 +36,7 @@ class Target:
     Attributes:
         stand_in: The GPU that the CPU plays, if it plays one.
         has_launched: Whether the kernel has launched a Triton kernel in any call so far.
+        most_configs: The most that any of its autotuners has had to choose from, on the emulator.
         session: The emulator's record of the latest call, if it was emulated.
     """
 
@@ -56,6 +57,7 @@ class Target:
             host_paths,
         )
         self.has_launched = False
+        self.most_configs = 0
         self.session: _emulator.Session | None = None
         self._threads, self._default_device = kernel_threads, default_device
         self._seconds_preparing = 0.0
@@ -186,6 +188,7 @@ class Target:
             finally:
                 if session is not None and session.gpu.launches:
                     self.has_launched = True
+                    self.most_configs = max([self.most_configs, *(n for _, n in session.configs)])
 
 
 @contextmanager

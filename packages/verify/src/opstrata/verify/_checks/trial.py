@@ -13,7 +13,7 @@ from opstrata.verify._checks.contract import breaches
 from opstrata.verify._checks.errors import from_hazard, spell_place
 from opstrata.verify._checks.target import Target
 from opstrata.verify._errors import in_a_line
-from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
+from opstrata.verify._findings import RANDOM, Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
 from opstrata.verify._inputs.maker import CallMaker
@@ -81,7 +81,7 @@ class Trial:
     def expect(self, case: Case) -> tuple[dict[str, Any], Expectation]:
         """The arguments, and what is right for them. Most layouts share a run of the reference."""
         repeated_rows = tuple(pair for pair in case.layouts if pair[1] == "broadcast")
-        key = str(case.but(layouts=repeated_rows, check=None))
+        key = str(case.but(layouts=repeated_rows, check=None, config=0))
         if key not in self._expected:
             values = self.values(case)
             self._expected[key] = values, self._expectation(case, values)
@@ -107,14 +107,13 @@ class Trial:
         call.poison = 0  # Unlike any later call's, so that what is left unwritten differs.
         before = _random_state(self.target.device)
         outcome = self.run(call, undefined_is_nan=False)
-        tags = () if self.subject.overload is None else self.subject.overload.tags
-        is_random = torch.Tag.nondeterministic_seeded in tags or not torch.equal(
-            before, _random_state(self.target.device)
-        )
+        draws = not torch.equal(before, _random_state(self.target.device))
+        is_random = draws or self.subject.is_tagged_random
         return RoughExpectation(self.subject, values, copies_of(outcome.on_host), is_random)
 
     def call_for(self, case: Case, values: Arguments) -> KernelCall:
-        return KernelCall(self.target, values, self.maker.layouts(case, values), case.digest)
+        layouts = self.maker.layouts(case, values)
+        return KernelCall(self.target, values, layouts, case.digest, case.config_number)
 
     def admitted(self, call: KernelCall, prepare: bool = False) -> KernelCall:
         """The call itself, if it meets the user's conditions and the kernel does not decline it."""
@@ -158,7 +157,7 @@ class Trial:
         """Judge the values of results that are on the CPU."""
         values, expected = self.expect(case)
         if expected.is_random:
-            self.observed.notes.add("it draws random numbers, so only its contract was checked")
+            self.observed.notes.add(RANDOM)
         is_ordinary = all(kind in ORDINARY for _, kind in case.values)
         is_ordinary &= all(layout != "broadcast" for _, layout in case.layouts)
         scrutiny = Scrutiny(is_ordinary, poison=poison)
@@ -239,7 +238,8 @@ class Trial:
         if not (is_undefined or is_unwritten) or case.check == Check.STATE:
             return fault
         values, _ = self.expect(case)
-        again = KernelCall(self.target, values, self.maker.layouts(case, values), case.digest ^ 1)
+        layouts = self.maker.layouts(case, values)
+        again = KernelCall(self.target, values, layouts, case.digest ^ 1, case.config_number)
         try:
             outcome = again.run(self.budget, undefined_is_nan=False)
         except (Failed, NotRun):

@@ -18,7 +18,7 @@ ALL = "all"  # In place of a tensor's path.
 RANKS = ("1d", "3d", "split")
 Pairs = tuple[tuple[str, Any], ...]
 
-_NUMBERED = ("shape", "format", "draw")
+_NUMBERED = ("shape", "format", "draw", "config")
 
 
 class Check(enum.Enum):
@@ -50,6 +50,7 @@ class Case:
         shape: The number of the standard shape that gives whatever `sizes` does not.
         format: The number of the format, among the kernel's for this dtype.
         draw: What is added to the seed.
+        config: Which of an autotuner's configs runs, from 1. With 0 the sizes pick one.
         grown: The key of the size that makes this case costly, if one does.
         is_worth_preparing: Whether a kernel's slow `prepare` should be called for it.
     """
@@ -64,6 +65,7 @@ class Case:
     shape: int = 0
     format: int = 0
     draw: int = 0
+    config: int = 0
     grown: str | None = field(default=None, compare=False)
     is_worth_preparing: bool = field(default=False, compare=False)
 
@@ -93,6 +95,11 @@ class Case:
     def digest(self) -> int:
         """Spreads arbitrary choices over the cases, the same way in every process."""
         return zlib.crc32(str(self).encode())
+
+    @property
+    def config_number(self) -> int:
+        """From 0. It stays when a layout or a value is left out, in the search for a cause."""
+        return self.config - 1 if self.config else Case(self.sizes).digest
 
     def size(self, key: str) -> int:
         return int(dict(self.sizes)[key])

@@ -1,7 +1,8 @@
 """A generator made from one example call."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -15,6 +16,7 @@ from opstrata.verify._inputs.layouts import dense_strides, order_of
 from opstrata.verify._inputs.roles import IntegerRoles, Range, extents_of
 from opstrata.verify._inputs.segments import Extent, Form, rescaled
 from opstrata.verify._tensors import Arguments, bits, copy_of, is_number_type, replaced, tensors_of
+from opstrata.verify._text import listed
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class Structure:
         """The keys that a case may set."""
         return {key: size for key, size in self.sizes.items() if key not in self.ties}
 
+    def guesses(self) -> Iterator[str]:
+        """What the example left open, in words. A failure may come from a wrong guess."""
+        for key, size in self.sizes.items():
+            paths = [path for (path, _), own in self.keys.items() if own == key]
+            if size == 1 and len(paths) > 1:
+                yield (
+                    f"{listed(paths)} have one row in the example, and were taken to grow "
+                    "together; if one of them is broadcast, give an example with more rows"
+                )
+
 
 class ExampleInputs(InputGenerator):
     """The example at other sizes. New floats are drawn from its own, and new integers fit in.
@@ -73,6 +85,7 @@ class ExampleInputs(InputGenerator):
         self.structure = structure
         self._example, self._redraws = example, redraws
         self._tensors, self._extents = tensors_of(example), extents_of(example)
+        self._own_sizes = {key_of(extent): size for extent, size in self._extents.items()}
 
     def fixed_arguments(self) -> Collection[str]:
         structure = self.structure
@@ -103,8 +116,9 @@ class ExampleInputs(InputGenerator):
     def _extents_for(self, given: Mapping[str, int]) -> dict[Extent, int]:
         structure = self.structure
         for key, size in given.items():
-            if key not in structure.sizes:
-                raise TypeError(f"the example has no size {key}, only {', '.join(structure.shape)}")
+            if key not in structure.sizes and size != self._own_sizes.get(key):
+                others = ", ".join(structure.shape) or "none"
+                raise TypeError(f"the example has no size {key} that can change; it has {others}")
             if not structure.least.get(key, 0) <= size <= structure.most.get(key, size):
                 raise ValueError(f"{key} cannot be {size} in a call like the example")
         sizes = {**structure.sizes, **given}
@@ -190,6 +204,12 @@ class ExampleInputs(InputGenerator):
             raise ValueError(f"there is no room for {shape[-1]} distinct indices in a row")
         starts = torch.randint(top + 1, (*shape[:-1], 1), generator=self.rng)
         return (starts + torch.randperm(top + 1, generator=self.rng)[: shape[-1]]) % (top + 1)
+
+
+def key_of(extent: Extent) -> str:
+    """What a case calls a size, after the first dimension that has it."""
+    path, dim = extent
+    return re.sub(r"\W", "", path) + f"_dim{dim}"
 
 
 def has_pattern(tensor: Tensor) -> bool:

@@ -116,6 +116,10 @@ class CallMaker:
             and is_permitted(layout, path, tensor, self.assumptions)
         }
 
+    def guesses(self) -> list[str]:
+        """What an example left open, in words."""
+        return list(self.hooks.structure.guesses()) if isinstance(self.hooks, ExampleInputs) else []
+
     def is_fixed(self, path: str) -> bool:
         return parameter_of(path) in self.hooks.fixed_arguments()
 

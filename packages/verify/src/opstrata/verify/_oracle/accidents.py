@@ -13,7 +13,14 @@ from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._oracle import aten
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, Results, are_identical, is_number_type, tensors_in
+from opstrata.verify._tensors import (
+    Arguments,
+    Results,
+    are_identical,
+    is_number_type,
+    map_tensors,
+    tensors_in,
+)
 
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _ACCUMULATING = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount")
@@ -156,7 +163,14 @@ class _Calls(TorchFunctionMode):
 
 def _uses_what_wraps(subject: Subject, arguments: Arguments, results: Results) -> bool:
     redirected = watched_results(subject, arguments, Accidents(redirects=True))
-    return redirected is None or not are_identical(redirected, results)
+    if redirected is None:
+        return True
+    return not are_identical(map_tensors(_unsigned, redirected), map_tensors(_unsigned, results))
+
+
+def _unsigned(_: str, tensor: Tensor) -> Tensor:
+    """A row that is multiplied by 0 is dropped, though its zeros keep its signs."""
+    return tensor.double() + 0.0 if is_number_type(tensor.dtype) else tensor
 
 
 def _has_nan(results: Results) -> bool:

@@ -13,7 +13,14 @@ from opstrata.verify._oracle.noise import Precision, RoundingNoise, unit
 from opstrata.verify._oracle.replay import replay
 from opstrata.verify._oracle.tape import Tape
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, Results, copies_of, is_number_type, tensors_of
+from opstrata.verify._tensors import (
+    Arguments,
+    Results,
+    are_identical,
+    copies_of,
+    is_number_type,
+    tensors_of,
+)
 
 # A bound only widens with more replays, so a pass is quick and only a failure pays for them all.
 _REPLAYS = (0, 3, 8, 16, 32)
@@ -26,15 +33,18 @@ class ExactExpectation:
     Attributes:
         native: The reference's own results.
         arguments: The copies that it was given, which a result may alias.
-        is_random: Whether it draws random numbers, so that values cannot be compared.
+        is_random: Whether its results depend on random numbers, so that they cannot be compared.
     """
 
     def __init__(self, subject: Subject, arguments: Arguments, max_steps: float = math.inf) -> None:
         self.arguments = copies_of(arguments)
         self._tape = Tape(max_steps)
         self.native = self._tape.record(lambda: subject.run_reference(self.arguments))
-        self.is_random = self._tape.is_random
         self._tensors = {n: t for n, t in tensors_of(self.native).items() if t.numel()}
+        self.is_random = self._tape.draws and (
+            any(map(self._tape.is_random, self._tensors.values()))
+            or differs_next_time(subject, arguments, self.native)
+        )
         self._narrow = _narrow_dtype(arguments, self.native)
         self._bounds: dict[Precision, _Bounds] = {}
 
@@ -67,6 +77,11 @@ class ExactExpectation:
             for (name, native), value in zip(self._tensors.items(), values, strict=True)
             if value.shape == native.shape and is_plain(native.dtype)
         }
+
+
+def differs_next_time(subject: Subject, arguments: Arguments, results: Results) -> bool:
+    """Whether the reference gives other results when it runs again."""
+    return not are_identical(subject.reference_results(arguments), results)
 
 
 class _Bounds:

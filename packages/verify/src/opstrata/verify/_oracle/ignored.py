@@ -31,7 +31,7 @@ def ignored_elements(subject: Subject, arguments: Arguments) -> dict[str, Tensor
     """By path, where NaN leaves the reference's results as they are. No mask is all false."""
     copies, tape = copies_of(arguments), Tape(_MOST_STEPS)
     results = tensors_of(tape.record(lambda: subject.run_reference(copies)))
-    if tape.is_random:
+    if tape.draws:
         return {}
     inputs = {p: t for p, t in tensors_of(arguments).items() if is_number_type(t.dtype)}
     # What an in-place op leaves as it was does not count as a result.

@@ -15,7 +15,7 @@ from opstrata.verify._oracle.compare import (
     rough_excess,
     roughly,
 )
-from opstrata.verify._oracle.exact import ExactExpectation
+from opstrata.verify._oracle.exact import ExactExpectation, differs_next_time
 from opstrata.verify._oracle.noise import GAIN, HOPPER_FP8_ERROR, TF32_ERROR
 from opstrata.verify._subject import Subject
 from opstrata.verify._tensors import (
@@ -125,10 +125,14 @@ def expect(subject: Subject, arguments: Arguments, max_steps: float = math.inf) 
     if count_elements(arguments) <= MOST_REPLAYED:
         return ExactExpectation(subject, arguments, max_steps)
     own = map_tensors(lambda path, t: copy_of(t) if subject.writes(path) else t, arguments)
+    before = torch.get_rng_state()
     with torch.no_grad():
         native = subject.run_reference(own)
-    tags = () if subject.overload is None else subject.overload.tags
-    return RoughExpectation(subject, arguments, native, torch.Tag.nondeterministic_seeded in tags)
+    draws = not torch.equal(before, torch.get_rng_state())
+    is_random = subject.is_tagged_random or (
+        draws and differs_next_time(subject, arguments, native)
+    )
+    return RoughExpectation(subject, arguments, native, is_random)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:

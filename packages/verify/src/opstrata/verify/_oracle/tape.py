@@ -81,7 +81,7 @@ class Tape(_torch.DispatchMode):
     Attributes:
         steps: The ops, in order.
         leaves: By slot number, each tensor that no step made, as it was then, widened to float64.
-        is_random: Whether any step draws random numbers.
+        draws: Whether any step draws random numbers.
         can_replay: False if it wrote to the bits of a float, which a wider copy cannot follow.
     """
 
@@ -89,10 +89,13 @@ class Tape(_torch.DispatchMode):
         super().__init__()
         self.steps: list[Step] = []
         self.leaves: dict[int, Tensor] = {}
-        self.is_random = False
+        self.draws = False
         self.can_replay = True
         self._max_steps = max_steps
-        self._slots: dict[int, tuple[Slot, Tensor]] = {}  # Holding a tensor keeps its id unique.
+        # Holding a tensor and its storage keeps their ids unique.
+        self._slots: dict[tuple[int, int], tuple[Slot, object]] = {}
+        self._random_storages: set[int] = set()
+        self._has_read_random = False
         self._written: set[int] = set()
         self._reinterpreted: set[int] = set()
 
@@ -105,8 +108,12 @@ class Tape(_torch.DispatchMode):
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """None for a tensor that no step touched."""
-        found = self._slots.get(id(tensor))
+        found = self._slots.get(_identity(tensor))
         return None if found is None else found[0]
+
+    def is_random(self, tensor: Tensor) -> bool:
+        """Whether a random number went into it. A weight that was then overwritten did not."""
+        return self._has_read_random or _torch.storage_id(tensor) in self._random_storages
 
     def starting_values(self) -> dict[int, Tensor]:
         """The leaves, with a fresh copy of each that a replay would write to."""
@@ -148,6 +155,8 @@ class Tape(_torch.DispatchMode):
             is_stable=bool(kwargs.get("stable")),
         )
         self._add(step)
+        if self.draws:
+            self._follow_random_numbers(step, tensors)
         return result
 
     def _add(self, step: Step) -> None:
@@ -161,18 +170,29 @@ class Tape(_torch.DispatchMode):
             if not storages or storages & self._reinterpreted:
                 self.can_replay = False
         if torch.Tag.nondeterministic_seeded in step.func.tags:
-            self.is_random = True
+            self.draws = True
+
+    def _follow_random_numbers(self, step: Step, results: list[Tensor]) -> None:
+        sources = step.inputs
+        if step.name == "copy" and results[0].nbytes == results[0].untyped_storage().nbytes():
+            self._random_storages.discard(step.outputs[0].storage)
+            sources = step.inputs[1:]
+        is_drawn = torch.Tag.nondeterministic_seeded in step.func.tags
+        if is_drawn or any(slot.storage in self._random_storages for slot in sources):
+            self._random_storages.update(slot.storage for slot in step.outputs)
+            self._has_read_random |= not results
 
     def _input(self, tensor: Tensor) -> Slot:
-        if id(tensor) not in self._slots:
+        if _identity(tensor) not in self._slots:
             self.leaves[self._slot(tensor).number] = copy_of(tensor, dtype=wide(tensor.dtype))
         return self._slot(tensor)
 
     def _slot(self, tensor: Tensor) -> Slot:
-        if id(tensor) not in self._slots:
+        identity = _identity(tensor)
+        if identity not in self._slots:
             slot = Slot(len(self._slots), tensor.dtype, _torch.storage_id(tensor))
-            self._slots[id(tensor)] = slot, tensor
-        return self._slots[id(tensor)][0]
+            self._slots[identity] = slot, (tensor, tensor.untyped_storage())
+        return self._slots[identity][0]
 
     def _mark_fp8_products(self) -> None:
         from_fp8: set[int] = set()
@@ -198,6 +218,11 @@ class Tape(_torch.DispatchMode):
 def wide(dtype: torch.dtype) -> torch.dtype:
     """What a replay computes in, where the recorded run had this dtype."""
     return torch.float64 if is_number_type(dtype) else dtype
+
+
+def _identity(tensor: Tensor) -> tuple[int, int]:
+    """Assigning to `.data` gives a tensor other memory, and no op shows that."""
+    return id(tensor), _torch.storage_id(tensor)
 
 
 def _flattened(args: Any, kwargs: Any) -> tuple[list[Any], Any]:

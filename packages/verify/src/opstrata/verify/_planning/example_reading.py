@@ -7,7 +7,6 @@ reference, or where there is none on the kernel itself.
 import inspect
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.verify._inputs.example import ExampleInputs, Structure, Tie, has_pattern
+from opstrata.verify._inputs.example import ExampleInputs, Structure, Tie, has_pattern, key_of
 from opstrata.verify._inputs.maker import without_nan
 from opstrata.verify._inputs.roles import extents_of, is_ignored, read_roles
 from opstrata.verify._inputs.segments import Extent, Form
@@ -123,8 +122,8 @@ class ExampleReader:
         for (path, dim), size in extents_of(self._example).items():
             is_row = (path, dim) in rows
             if dim is not None and (size > 1 or is_row or (size == 1 and (path, dim) in counts)):
-                spelled = re.sub(r"\W", "", path) + f"_dim{dim}"
-                keys[path, dim] = key = names.setdefault(None if is_row else size, spelled)
+                key = names.setdefault(None if is_row else size, key_of((path, dim)))
+                keys[path, dim] = key
                 sizes[key] = size
         structure = Structure(sizes, keys, roles=self._roles)
         scalars, ties = self._size_arguments(structure), self._offset_ties(structure)

@@ -6,6 +6,7 @@ import builtins
 import functools
 import inspect
 import io
+import pickle
 import site
 import symtable
 import sys
@@ -182,12 +183,26 @@ class SourceWriter:
 
     def _unpickling(self, value: Any) -> str:
         buffer = io.BytesIO()
+        named: list[Any] = []  # The classes and functions, which a pickle holds by name alone.
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, each: Any) -> Any:
+                if isinstance(each, type | types.FunctionType):
+                    named.append(each)
+                return NotImplemented
+
+        pickler = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
         try:
-            torch.save(value.detach() if isinstance(value, torch.Tensor) else value, buffer)
+            torch.save(
+                value.detach() if isinstance(value, torch.Tensor) else value, buffer, pickler
+            )
         except Exception as error:
             raise UsageError(
                 f"cannot write a script: a {type(value).__name__} cannot be saved ({error})"
             ) from None
+        for each in named:
+            if self._importable(each.__module__) is None:
+                self._bind(each.__name__, each)
         self.add_import("import base64")
         self.add_import("import io")
         name = f"SAVED_{sum(each.startswith('SAVED_') for each in self._statements)}"

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from opstrata.verify._assumptions import Premise, parse_assumptions, phrased, spelled
+from opstrata.verify._findings import RANDOM
 from opstrata.verify._report.records import Finding, Result, title_of, why_not_checked
 from opstrata.verify._text import counted, listed, plain
 
@@ -67,7 +68,8 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
         if not failure.assumes:
             bugs.setdefault(failure.kind, f"{failure.kind} at {failure.case}")
     assumes, has_reference = merged_assumptions(results), results[0].has_reference
-    right = "right" if has_reference else "no fault"
+    is_random = any(RANDOM in each.notes for each in results)
+    right = "right" if has_reference and not is_random else "no fault"
     if bugs:
         yield f"FAILS: {_some_of(list(bugs.values()))}"
     elif assumes:
@@ -76,7 +78,9 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
         yield f"{right} in {counted(sum(each.passed for each in results), 'case')}"
     if assumes:
         yield f"{'also ' if bugs else ''}assumes {phrased(assumes)}"
-    if not has_reference:
+    if is_random:
+        yield RANDOM
+    elif not has_reference:
         yield "it has no reference, so its values were compared only with its own"
 
 

@@ -55,7 +55,7 @@ class Attempts:
         try:
             check_case(trial, case, self._budget(case))
         except Failed as failure:
-            event = replace(event, fault=failure.fault)
+            event = replace(event, fault=self._with_config(failure.fault))
         except NotRun as reason:
             event = replace(
                 event, skip_reason=str(reason), is_unchecked=isinstance(reason, NotChecked)
@@ -78,6 +78,13 @@ class Attempts:
         if is_invalid or is_error or (not event.passed and trial.target.device.type != "cpu"):
             self.require_health()
         return event
+
+    def _with_config(self, fault: Fault) -> Fault:
+        session = self._trial.target.session
+        chosen = [] if session is None else [each for each, count in session.configs if count > 1]
+        if not chosen:
+            return fault
+        return replace(fault, message=f"{fault.message}; the autotuner's config was {chosen[-1]}")
 
     def _observed(self, case: Case, event: Finished) -> Finished:
         target, observed = self._trial.target, self._trial.observed

@@ -27,7 +27,11 @@ def with_cause(
     """
     assert event.fault is not None
     fault, subject = event.fault, maker.subject
-    event = replace(event, is_explained=True)
+    if fault.kind == Kind.CHANGED_INPUT and subject.function and subject.reference:
+        fault = replace(
+            fault, message=f"{fault.message}; an output must be written by the reference too"
+        )
+    event = replace(event, fault=fault, is_explained=True)
     if case.check == Check.OVERFLOW and fault.kind == Kind.OUT_OF_BOUNDS:
         if (yield from passes(case.but(check=None, along=None))):
             return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
@@ -43,14 +47,8 @@ def with_cause(
         return event
     if case.rank and fault.raised is not None:
         return replace(_refused(event, f"raises for a {case.rank} input"), is_refused=False)
-    # A plain function has no `when=`, so raising is how it declines. Its example it must take.
-    is_example = case.but(check=None) == maker.standard(0)
-    if subject.op is None and fault.raised is not None and not is_example:
-        if fault.raised == Raised.ON_PURPOSE or subject.reference is None:
-            return _refused(event, "it refuses the call")
-        for key, size in reversed(case.sizes):
-            if 0 < size < _LEAST_DOT and (yield from passes(case.resized(**{key: _LEAST_DOT}))):
-                return _refused(event, f"it raises for {key} below {_LEAST_DOT}")
+    if fault.raised is not None and (yield from _is_refusal(case, fault.raised, maker, passes)):
+        return _refused(event, "it refuses the call")
 
     nonfinite = _nonfinite_values(case, maker)
     finite = case.but(values=tuple(pair for pair in case.values if pair not in nonfinite))
@@ -60,6 +58,23 @@ def with_cause(
     if any(kind in INTEGER_KINDS for _, kind in case.values):
         return replace(event, needs_integers=(yield from passes(case.but(values=()))))
     return event
+
+
+def _is_refusal(
+    case: Case, raised: Raised, maker: CallMaker, passes: Passes
+) -> Generator[Event, None, bool]:
+    """A plain function has no `when=`, so raising is how it declines. Its example it must take."""
+    if maker.subject.op is not None or case.but(check=None) == maker.standard(0):
+        return False
+    if raised == Raised.FOR_A_SMALL_DOT:
+        return any(size < _LEAST_DOT for _, size in case.sizes)
+    # With no reference to say so, a library's error is the only sign of sizes that do not fit.
+    may_be_invalid = raised == Raised.BY_A_LIBRARY and maker.subject.reference is None
+    if raised != Raised.ON_PURPOSE and not may_be_invalid:
+        return False
+    # An error that depends on the floats is the launcher finding its own results wrong.
+    integers = tuple(pair for pair in case.values if pair[1] in INTEGER_KINDS)
+    return integers == case.values or not (yield from passes(case.but(values=integers)))
 
 
 def _refused(event: Finished, reason: str) -> Finished:

@@ -62,7 +62,9 @@ def _call_for(job: Job, variant: Variant, case: str) -> str:
         parts.append("example=example")
     if subject.op is None and subject.reference is not None:
         parts.append("reference=reference")
-    if words := spelled(job.assumptions.named):
+    if job.assumptions.conditions:
+        parts.append("assume=assume")
+    elif words := spelled(job.assumptions.named):
         parts.append(f"assume={words!r}")
     return f"verify({', '.join([*parts, *_settings(job, variant, case)])})"
 

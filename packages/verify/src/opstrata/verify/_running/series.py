@@ -36,7 +36,7 @@ class Series:
         self, job: Job, number: int, format_: int, trial: Trial, history: list[Finished]
     ) -> None:
         self._job, self._number, self._format, self._history = job, number, format_, history
-        self._maker = trial.maker
+        self._maker, self._target = trial.maker, trial.target
         self._attempts = Attempts(job, number, trial)
         self._done = {event.case: event for event in history if event.variant == number}
         self._aside: dict[str, Finished] = {}  # Cases that were tried only to explain others.
@@ -74,8 +74,13 @@ class Series:
                 event = yield from self._run_or_round(case, baseline)
                 if event.skip_reason == _TOO_LARGE and case.grown and size:
                     too_large[case.grown] = size
+        if turn == 0 and self._target.most_configs > 1:
+            for config in range(1, self._target.most_configs + 1):
+                yield from self._run(baseline.base.but(config=config))
         yield from self._shrink_each_kind()
         self._attempts.require_health()
+        if any(event.fault and not event.assumptions for event in self._done.values()):
+            yield from (note(self._number, guess) for guess in self._maker.guesses())
         if baseline.unvaried:
             names = listed(dict.fromkeys(baseline.unvaried))
             yield note(self._number, f"{names} stayed as given: the reference ignores other values")

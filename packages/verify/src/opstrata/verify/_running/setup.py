@@ -212,18 +212,24 @@ def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:
     versions = {path: _torch.version_of(tensor) for path, tensor in tensors_of(copies).items()}
     try:
         with torch.no_grad():
-            subject.run_reference(copies)
+            returned = subject.run_reference(copies)
     except Exception as error:
         raise UsageError(
             f"the reference of {subject.name} raises for the example: {in_a_line(error)}"
         ) from error
     before = tensors_of(example)
-    return {
+    written = {
         path
         for path, after in tensors_of(copies).items()
         if _torch.version_of(after) != versions[path]
         or not torch.equal(bits(before[path]), bits(after))
     }
+    if not written and not returned:
+        raise UsageError(
+            f"the reference of {subject.name} returns nothing and writes to no argument, "
+            "so there is nothing to compare"
+        )
+    return written
 
 
 def _jittered(_: str, tensor: Tensor) -> Tensor:
