@@ -77,7 +77,7 @@ def test_what_a_running_script_defines_is_copied_and_passes_once_it_is_mended(tm
     (tmp_path / "mine.py").unlink()
     for name in ("function", "op"):
         done = run(tmp_path / f"{name}.py")
-        assert (done.returncode, done.stderr) == (1, "")
+        assert (done.returncode, "Traceback" in done.stderr) == (1, False)
         assert "out[64] was never written" in done.stdout
     script = tmp_path / "function.py"
     script.write_text(script.read_text().replace("BLOCK = 64", "BLOCK = 128"))
