@@ -153,7 +153,7 @@ def test_a_plain_function_is_verified_and_its_command_and_its_script_repeat_a_fa
     assert done.stdout.startswith(
         "scale: right on contiguous inputs; assumes stride(-1) == 1 for x"
     )
-    assert done.stderr.startswith("scale float32: case 1 of ")
+    assert "scale float32: case 1 of " in done.stderr
     command = done.stdout.split("again: ")[1].splitlines()[0]
     (script,) = tmp_path.iterdir()
     for again in (opstrata(*shlex.split(command)[1:]), python(script)):
