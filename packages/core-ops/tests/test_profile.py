@@ -81,6 +81,24 @@ def test_a_profile_prepares_its_winner(ns, edited):
     assert ([g(torch.ones(1)).item() for _ in range(3)], len(ready)) == ([2, 2, 2], 1)
 
 
+def test_a_profile_prepares_for_the_first_number_and_not_for_each(ns, edited):
+    @op(f"{ns}::g")
+    def g(x: Tensor, temperature: float, in_logs: bool = False) -> Tensor:
+        return x * 0
+
+    ready = []
+    g.kernel(
+        "small",
+        when=lambda x, *options: options in ready,
+        prepare=lambda x, *options: ready.append(options),
+    )(lambda x, temperature, in_logs: x * 2)
+    load_profile(edited({"op": g.name}))
+    assert [g(torch.ones(1), t).item() for t in (0.5, 0.6, 0.7, 0.5)] == [2, 0, 0, 2]
+    assert g.explain(torch.ones(1), 0.8).selected == "reference"
+    assert g(torch.ones(1), 0.6, True).item() == 2
+    assert ready == [(0.5, False), (0.6, True)]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

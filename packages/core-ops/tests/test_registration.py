@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,7 +101,7 @@ def test_a_reload_gives_old_handles_the_new_body_and_schema(ns, write_module, de
     assert held(ONE, 5).item() == 6
 
 
-def test_the_same_source_under_a_second_import_path_does_nothing(ns, write_module):
+def test_one_file_under_a_second_import_path_does_nothing(ns, write_module):
     source = f"""
         CALLS = []
         @register_custom_op(op_name="{ns}::f", out_shape=0)
@@ -108,11 +109,104 @@ def test_the_same_source_under_a_second_import_path_does_nothing(ns, write_modul
             CALLS.append(1)
             return x + 1
     """
-    first, second = write_module(f"{ns}_a", source), write_module(f"{ns}_b", source)
-    assert second.f(ONE).item() == 2
-    assert (first.CALLS, second.CALLS) == ([1], [])
-    with pytest.raises(ValueError, match=f"{ns}_a.f.*{ns}_c.f"):
-        write_module(f"{ns}_c", source.replace("x + 1", "x + 2"))
+    first = write_module(f"{ns}_a", source)
+    second = runpy.run_path(first.__file__, run_name="elsewhere")
+    assert second["f"](ONE).item() == 2
+    assert (first.CALLS, second["CALLS"]) == ([1], [])
+    with pytest.raises(ValueError, match=f"{ns}_a.f.*{ns}_b.f"):
+        write_module(f"{ns}_b", source)  # The same text, whose helpers may be any others.
+
+
+def times(factor):
+    def body(x: Tensor) -> Tensor:
+        return x * factor
+
+    return body
+
+
+def multiplied(x: Tensor, factor: int = 1) -> Tensor:
+    return x * factor
+
+
+def scaled_by(factor):
+    return functools.wraps(double)(lambda x: double(x) * factor / 2)
+
+
+@pytest.mark.parametrize(
+    "make", [times, scaled_by, lambda factor: functools.partial(multiplied, factor=factor)]
+)
+def test_a_factory_may_make_the_same_body_again_but_not_another(ns, make):
+    def register(factor):
+        return register_custom_op(make(factor), op_name=f"{ns}::f", out_shape=0)
+
+    first = register(2)
+    assert register(2) is first
+    with pytest.raises(ValueError, match="already registered"):
+        register(3)
+    assert first(ONE).item() == 2
+
+
+def test_a_second_lambda_or_def_cannot_take_a_kernels_name(ns, write_module):
+    f = op(f"{ns}::f")(double)
+    f.kernel("fast")(lambda x: x * 2)
+    with pytest.raises(ValueError, match="the kernel 'fast'"):
+        f.kernel("fast")(lambda x: x * 100)
+    kernel = f"@get_op('{ns}::f').kernel('other')\ndef _(x): return x\n"
+    with pytest.raises(ValueError, match="the kernel 'other'"):
+        write_module(ns, kernel + kernel)
+
+
+def test_a_cell_that_runs_again_replaces_what_a_factory_made(ns):
+    scope = {"__name__": "notebook", "register": register_custom_op, "times": times}
+    for factor in (2, 3):
+        exec(f"f = register(times({factor}), op_name='{ns}::f', out_shape=0)", scope)
+        assert scope["f"](ONE).item() == factor
+
+
+def test_a_reloaded_module_may_register_later_from_a_function(ns, write_module):
+    for step in (1, 2):
+        source = f"""
+            def f(x: Tensor) -> Tensor: return x + {step}
+            def start(): return register_custom_op(f, op_name="{ns}::f", out_shape=0)
+        """
+        assert write_module(ns, source).start()(ONE).item() == 1 + step
+
+
+@pytest.mark.parametrize("keyword_only", ["", "*, "])
+@pytest.mark.parametrize(
+    "name",
+    ["_op_type", "_op_out", "self", "args", "kwargs", "type", "call", "keys", "name", "mode"],
+)
+def test_a_parameter_may_have_any_name(ns, write_module, name, keyword_only):
+    source = f"""
+        def body(x: Tensor, _op__run: Tensor, {keyword_only}{name}: float = 1.0) -> Tensor:
+            return x + _op__run.add_(1) * {name}
+        selecting = op("{ns}::f", mutates_args=["_op__run"])(body)
+        opaque = register_custom_op(body, op_name="{ns}::g", mutates_args=["_op__run"], out_shape=0)
+    """
+    module = write_module(ns, source)
+    for call in (module.selecting, module.opaque, in_torch(ns), in_torch(ns, "g")):
+        for x in (ONE, torch.ones(1, requires_grad=True)):
+            assert call(x, torch.zeros(1), **{name: 3.0}).item() == 4
+
+
+def test_none_for_a_required_tensor_is_a_value_error_on_every_route(ns):
+    @op(f"{ns}::f")
+    def f(x: Tensor, weight: Tensor) -> Tensor:
+        return x * weight
+
+    for call in (f, f.overload, f.explain):
+        for x in (ONE, torch.ones(1, requires_grad=True), ONE.to("meta")):
+            with pytest.raises(ValueError, match=f"{ns}::f: weight must be a tensor, got None"):
+                call(x, None)
+
+
+def test_an_opaque_op_may_still_be_given_none_for_a_tensor(ns):
+    @register_custom_op(op_name=f"{ns}::f", out_shape=0)
+    def f(x: Tensor, bias: Tensor) -> Tensor:
+        return x.view(-1).clone().view(x.shape) if bias is None else x + bias
+
+    assert [f(ONE, None).item() for _ in range(2)] == [1, 1]
 
 
 def test_a_failed_registration_leaves_nothing_and_a_retry_works(ns):

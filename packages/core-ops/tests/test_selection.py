@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,35 @@ def test_use_is_local_to_its_thread(f):
         assert served(f, ONE) == "reference"
         assert pool.submit(served, f, ONE).result() == "portable"
         assert served(f, ONE) == "reference"
+
+
+def test_use_is_local_to_its_asyncio_task(f):
+    async def task(kernel, turns):
+        with f.use(kernel):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return served(f, ONE.half())
+
+    async def main():
+        return await asyncio.gather(task("portable", 1), task("reference", 3))
+
+    assert asyncio.run(main()) == ["portable", "reference"]
+    assert served(f, ONE.half()) == "half"
+
+
+def test_a_task_that_outlives_a_use_block_is_no_longer_forced(f):
+    async def child():
+        inside = served(f, ONE)
+        await asyncio.sleep(0)
+        return inside, served(f, ONE)
+
+    async def main():
+        with f.use("reference"):
+            task = asyncio.create_task(child())
+            await asyncio.sleep(0)
+        return await task
+
+    assert asyncio.run(main()) == ("reference", "portable")
 
 
 def test_use_reaches_a_graph_that_is_already_compiled(f):

@@ -1,7 +1,9 @@
 """Skipping the dispatcher must never show: each situation is compared with `torch.ops`."""
 
 import gc
+import inspect
 import sys
+import textwrap
 import tracemalloc
 import warnings
 
@@ -14,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opstrata.core import op, register_custom_op
+from opstrata.core import _codegen, op, register_custom_op
 
 RAN = []
 
@@ -272,20 +274,65 @@ def test_optional_tensors_and_lists_take_the_shortcut_and_arrive_as_annotated(ns
         assert not dispatches(f, x, bias, [1, 2])
 
 
-def test_a_backend_kernel_registered_with_torch_is_not_bypassed(ns):
-    @register_custom_op(op_name=f"{ns}::f", out_shape=0)
+@pytest.mark.parametrize("warm_calls", [0, 2])
+@pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd"])
+@pytest.mark.parametrize("register", [op, lambda name: register_custom_op(op_name=name)])
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+def test_a_kernel_registered_with_torch_is_not_bypassed(ns, register, key, warm_calls):
+    @register(f"{ns}::f")
     def f(x: Tensor) -> Tensor:
         return x + 1
 
+    assert [f(torch.zeros(1)).item() for _ in range(warm_calls)] == [1] * warm_calls
     library = torch.library.Library(ns, "FRAGMENT")
-    library.impl("f", lambda x: x + 2, "CPU")
+    library.impl("f", lambda x: x + 2, key, allow_override=True)
     assert [f(torch.zeros(1)).item() for _ in range(3)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", [lambda x: x.view(-1), Tensor.detach, lambda x: x.data])
+@pytest.mark.parametrize("register", [op, lambda name: register_custom_op(op_name=name)])
+def test_a_result_is_never_a_view_of_an_input_whatever_came_first(ns, register, view, mode):
+    def body(x: Tensor, copies: bool) -> Tensor:
+        return x.clone() if copies else view(x)
+
+    f = register(f"{ns}::f")(body)
+    if register is op:
+        f.kernel("k")(body)
+    with mode():
+        for call in (f, getattr(torch.ops, ns).f):
+            x = torch.ones(2)
+            call(x, True)
+            call(x, False).zero_()
+            assert x.tolist() == [1, 1]
+
+
+def test_repeated_tensors_ints_for_floats_and_many_layouts_take_the_shortcut(ns):
+    @op(f"{ns}::f")
+    def f(x: Tensor, y: Tensor, z: Tensor, factor: float) -> Tensor:
+        return x + y * factor + z
+
+    calls = []
+    for dtype in (torch.half, torch.bfloat16, torch.float, torch.double):
+        for rank in range(6):
+            x, y = (torch.full([1] * rank, value, dtype=dtype) for value in (1, 2))
+            calls += [((x, x, x, 2.0), 4), ((x, y, x, 2), 6), ((y, x, x, 2.0), 5)]
+    for arguments, expected in calls * 2:
+        assert f(*arguments).item() == expected
+    assert not any(dispatches(f, *arguments) for arguments, _ in calls)
+
+
+def test_the_sample_in_the_code_generators_docstring_is_what_it_writes(ns):
+    @register_custom_op(op_name=f"{ns}::clear", mutates_args=["x"])
+    def clear(x: Tensor, value: float) -> None: ...
+
+    assert textwrap.indent(inspect.getsource(clear.__code__), "    ") in _codegen.__doc__
 
 
 PRIVATE = [
     "_C._dynamo.guards.TensorGuards",
     "_C._is_torch_function_mode_enabled",
-    "_C._autograd._profiler_enabled",
+    "autograd.profiler._is_profiler_enabled",
     "_C._dispatch_keys",
     "_C._dispatch_tls_local_include_set",
     "_C._dispatch_tls_local_exclude_set",
@@ -293,35 +340,60 @@ PRIVATE = [
     "_C._after_autograd_keyset",
     "_C._increment_version",
     "_C._is_alias_of",
+    "_C._storage_address",
+    "_C._storage_Use_Count",
     "_C.parse_schema",
     "_C.TensorBase",
 ]
 
 
-def test_calls_stay_right_when_a_private_torch_name_is_missing(run_python):
+@pytest.mark.parametrize("change", ["missing", "raises", "says true", "says nothing"])
+def test_calls_stay_right_when_a_private_torch_name_is_missing_or_changed(run_python, change):
     source = """
-        import functools, importlib, sys, torch
+        import functools, importlib, sys, types, torch
         from torch import Tensor
+        from torch.overrides import TorchFunctionMode
 
-        for number, path in enumerate(sys.argv[1:]):
+        def raises(*args, **kwargs):
+            raise TypeError("it takes other arguments now")
+
+        def says_true(*args, **kwargs):
+            is_guard = "dynamic_dims_sizes" in kwargs
+            return types.SimpleNamespace(check=lambda *tensors: True) if is_guard else True
+
+        class Counting(TorchFunctionMode):
+            calls = 0
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                self.calls += "add.default" in str(func)
+                return func(*args, **(kwargs or {}))
+
+        change, *paths = sys.argv[1:]
+        stand_in = {"raises": raises, "says true": says_true}.get(change, lambda *a, **k: None)
+        for number, path in enumerate(paths):
             *parents, name = path.split(".")
             owner = functools.reduce(getattr, parents, torch)
             saved = getattr(owner, name)  # Fails if this torch has lost the name.
             for module in [m for m in sys.modules if m.startswith("opstrata.core")]:
                 del sys.modules[module]
-            delattr(owner, name)
+            delattr(owner, name) if change == "missing" else setattr(owner, name, stand_in)
             core = importlib.import_module("opstrata.core")
             setattr(owner, name, saved)
 
-            @core.op(f"missing{number}::add", mutates_args=["x"])
+            @core.op(f"changed{number}::add", mutates_args=["x"])
             def add(x: Tensor, step: float = 1.0) -> Tensor:
-                return x.add_(step)
+                return x.add_(step).view(-1)
 
+            add.kernel("k", when=lambda x, step: True)(add.reference)
             x = torch.zeros(1)
             results = [add(x), add(x), add(x, 2.0)]
-            print([r.item() for r in results], x.item(), x._version >= 3)
+            with Counting() as mode:
+                add(x.clone())
+            weight = torch.ones(1, requires_grad=True)
+            has_gradient = add(weight * 1).requires_grad
+            print([r.item() for r in results], x.item(), x._version >= 3, mode.calls, has_gradient)
     """
-    assert run_python(source, *PRIVATE).splitlines() == ["[1.0, 2.0, 4.0] 4.0 True"] * len(PRIVATE)
+    expected = "[1.0, 2.0, 4.0] 4.0 True 1 True"
+    assert run_python(source, change, *PRIVATE).splitlines() == [expected] * len(PRIVATE)
 
 
 @pytest.mark.parametrize("calls", [40_000, pytest.param(1_000_000, marks=pytest.mark.exhaustive)])

@@ -1,238 +1,444 @@
 """Write the two functions through which an op is called.
 
-Both have the op's own parameters, because `*args`, a loop over arguments or one more frame would
-each cost a tenth of the whole call. `kernel` is what the dispatcher runs. `call` is what users
-hold: it skips the dispatcher when that would do nothing but run `kernel`. The two share the lines
-that run the body, so they cannot disagree. Every other name starts with `_op_`, clear of the op's.
+`kernel` is what torch's dispatcher runs. `call` is what users hold: it skips the dispatcher when
+that would do nothing but run `kernel`. Both have the op's own parameters, because `*args`, a loop
+over the arguments or one more frame would each cost a tenth of the whole call.
+
+`inspect.getsource(op.__code__)` shows an op's `call`. For `def clear(x: Tensor, value: float) ->
+None`, which mutates `x`, under `register_custom_op`, it is:
+
+    def call(x, value):
+        if _op_is_dynamo():
+            if _op_floats_change() and _op_can_pass_as_tensors({'x': x, 'value': value}):
+                return _op_pass_as_tensors({'x': x, 'value': value})
+            return _op_getattr(_op_namespace, 'clear').default(x, value)
+        if (
+            _op_type(value) is _op_float
+            and not (_op_function_mode() or _op_profiler._is_profiler_enabled)
+        ):
+            _op_routes = _op_choice().routes
+            _op_guard, _op_no_grads, _op_run, _op_plan = _op_routes.first
+            if not _op_guard(x):
+                for _op_guard, _op_no_grads, _op_run, _op_plan in _op_routes.recent:
+                    if _op_guard(x):
+                        break
+                else:
+                    _op_guard, _op_no_grads, _op_run, _op_plan = _op_routes.find(
+                        (x, ), {'x': x, 'value': value}
+                    )
+            if _op_no_grads or (_op_guard is not None and not _op_grad()):
+                _op_bump((x, ))
+                _op_out = _op_run(x, value)
+                if _op_out is None:
+                    return None
+                return _op_settle(_op_out, (x, ))
+        if _op_type(value) is _op_int and -2**62 <= value < 2**62:
+            return _op_call(x, _op_float(value))
+        return _op_overload(x, value)
 """
 
 import linecache
+import re
+import string
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from opstrata.core import _torch
-from opstrata.core._schema import EMPTY, Parameter, Schema
+from opstrata.core import _autograd, _results, _torch
+from opstrata.core._schema import EMPTY, Parameter
+from opstrata.core._spec import Function, Spec
 from opstrata.core._types import Type
 
+# `${_}` is a prefix that none of the op's parameters has, as a rule `_op_`. A placeholder that has
+# a line to itself stands for any number of lines.
+_CALL = """
+def call($parameters):
+    if ${_}is_dynamo():
+        $inline_if_asked
+        $define_if_deferred
+        $pass_changing_floats
+        return ${_}getattr(${_}namespace, $packet).$overload($arguments)
+    $shortcut
+    $convert_ints
+    $inline_if_asked
+    $define_if_deferred
+    return ${_}$dispatch($arguments)
+"""
+_SHORTCUT = """
+if (
+    $is_plain_call
+):
+    ${_}routes = ${_}choice().routes
+    $route = ${_}routes.first
+    if not ${_}guard($guarded):
+        for $route in ${_}routes.recent:
+            if ${_}guard($guarded):
+                break
+        else:
+            $route = ${_}routes.find(
+                ($guarded, ), $by_name
+            )
+    if ${_}no_grads or (${_}guard is not None and not ${_}grad()):
+        $convert_lists
+        $run
+"""
+_SELECTING_KERNEL = """
+def kernel($parameters):
+    $require_tensors
+    $convert_tuples
+    ${_}routes = ${_}choice().routes
+    ${_}key = ($selection_key)
+    ${_}plan = ${_}routes.plans.get(${_}key) or ${_}routes.add_plan(${_}key, $by_name)
+    ${_}run = ${_}plan.only
+    $run
+"""
+_OPAQUE_KERNEL = """
+def kernel($parameters):
+    $convert_tuples
+    $refuse_gradient
+    ${_}run = ${_}body
+    $run
+"""
+# The lines that `call` and `kernel` share, so that the two cannot disagree.
+_RUN = """
+$select
+$bump_versions
+${_}out = ${_}run($arguments)
+$return_if_settled
+return ${_}settle(${_}out, $tensors)
+"""
+_SELECT = """
+if ${_}run is None:
+    $split_by_tokens
+    if ${_}run is None:
+        for ${_}accepts, ${_}run in ${_}plan.steps:
+            if ${_}accepts is None or ${_}accepts($arguments):
+                break
+"""
+_SPLIT_BY_TOKENS = """
+if ${_}plan.limit is not None:
+    ${_}run = ${_}plan.up_to_limit if ${_}rows($first) <= ${_}plan.limit else ${_}plan.above_limit
+"""
+_RETURN_IF_NEW = """
+try:
+    if (
+        $results_are_new
+    ):
+        return ${_}out
+except ${_}RuntimeError:  # It has no storage to ask about.
+    pass
+"""
+_INLINE_IF_ASKED = """
+if ${_}inlining.on and ${_}is_compiling():
+    return ${_}inline($arguments)
+"""
+_PASS_CHANGING_FLOATS = """
+if ${_}floats_change() and ${_}can_pass_as_tensors($by_name):
+    return ${_}pass_as_tensors($by_name)
+"""
+_REFUSE_GRADIENT = """
+if ${_}grad() and ${_}needs_grad($tensors):
+    return ${_}without_backward($arguments)
+"""
+
 # The dispatcher converts any other value, so only these may take the shortcut.
-_EXACT = {
-    "bool": "_op_type({0}) is _op_bool",
-    "SymInt": "(_op_type({0}) is _op_int and -2**62 <= {0} < 2**62)",
-    "float": "_op_type({0}) is _op_float",
-    "Scalar": "(_op_type({0}) is _op_float or _op_type({0}) is _op_int and -2**62 <= {0} < 2**62)",
-    "str": "_op_type({0}) is _op_str",
-    "ScalarType": "_op_type({0}) is _op_dtype",
-    "Device": "_op_type({0}) is _op_device",
-}
-CONSTANTS: dict[str, Any] = {
-    **{f"_op_{f.__name__}": f for f in (bool, int, float, str, type, len, all, list, tuple)},
-    "_op_Size": torch.Size,
-    "_op_Tensor": torch.Tensor,
-    "_op_dtype": torch.dtype,
-    "_op_device": torch.device,
-    "_op_is_dynamo": torch.compiler.is_dynamo_compiling,
-    "_op_is_compiling": torch.compiler.is_compiling,
-    "_op_grad": torch.is_grad_enabled,
-    "_op_function_mode": _torch.function_mode_active,
-    "_op_profiler": _torch.profiler_active,
-    "_op_forward_ad": _torch.forward_ad,
-    "_op_size": _torch.leading_size,
-    "_op_bump": _torch.bump_versions,
-    "_op_shares": _torch.shares_storage,
+_IS_SMALL_INT = "${_}type($value) is ${_}int and -2**62 <= $value < 2**62"
+_IS_EXACT = {
+    "bool": "${_}type($value) is ${_}bool",
+    "SymInt": _IS_SMALL_INT,
+    "float": "${_}type($value) is ${_}float",
+    "Scalar": "(${_}type($value) is ${_}float or " + _IS_SMALL_INT + ")",
+    "str": "${_}type($value) is ${_}str",
+    "ScalarType": "${_}type($value) is ${_}dtype",
+    "Device": "${_}type($value) is ${_}device",
 }
 
-
-def define(name: str, lines: list[str], schema: Schema, scope: dict[str, Any]) -> Any:
-    """Execute a function's source in `scope`, so that tracebacks can show it."""
-    scope.update({f"_op_default_{p.name}": p.default for p in schema.parameters})
-    function = lines[0][len("def ") : lines[0].index("(")]
-    filename, source = f"<opstrata {name} {function}>", "\n".join(lines) + "\n"
-    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-    exec(compile(source, filename, "exec"), scope)
-    return scope.pop(function)
-
-
-def predicate(
-    name: str, schema: Schema, expression: str, names: dict[str, Any]
-) -> Callable[..., Any]:
-    """A function of the op's arguments; in `expression`, `...` stands for passing them all on."""
-    body = f"    return {expression.replace('...', _passed(schema))}"
-    scope = {f"_op_{key}": value for key, value in names.items()}
-    return define(name, [f"def accepts({_declared(schema)}):", body], schema, scope)  # type: ignore[no-any-return]
-
-
-def kernel_source(schema: Schema, *, selects: bool, contiguous: bool) -> list[str]:
-    passed = _passed(schema)
-    lines = _convert(p for p in schema.parameters if p.type.container is not list)
-    if selects:
-        key = "".join(f"{_selection_key(p)}, " for p in schema.parameters if _selects_on(p))
-        lines += [
-            f"_op_key = ({key})",
-            f"_op_steps = _op_plans.get(_op_key) or _op_plan(_op_key, {_named(schema)})",
-            "_op_run = None",
-        ]
-    elif schema.tensors and (schema.mutated or schema.results):
-        lines += [
-            f"if _op_grad() and _op_needs_grad({_values(schema.tensors)}):",
-            f"    return _op_without_backward({passed})",
-        ]
-    # A first call always comes this way.
-    lines += _run(schema, selects, contiguous, thorough=selects)
-    return [f"def kernel({_declared(schema)}):", *_indent(lines)]
+# What every op's functions refer to. A parameter may hide any builtin, so those are here too.
+_COMMON_NAMES: dict[str, Any] = {
+    **{each.__name__: each for each in (bool, int, float, str, list, tuple)},
+    **{each.__name__: each for each in (type, len, all, getattr, RuntimeError)},
+    "Size": torch.Size,
+    "Tensor": torch.Tensor,
+    "dtype": torch.dtype,
+    "device": torch.device,
+    "is_dynamo": torch.compiler.is_dynamo_compiling,
+    "is_compiling": torch.compiler.is_compiling,
+    "grad": torch.is_grad_enabled,
+    "needs_grad": _autograd.needs_grad,
+    "tensors_in": lambda values: list(_results.tensors_in(values)),
+    "function_mode": _torch.function_mode_active,
+    "profiler": _torch.profiler,
+    "forward_ad": _torch.forward_ad,
+    "rows": _torch.leading_size,
+    "bump": _torch.bump_versions,
+    "is_apart": _results.is_apart,
+    "storage": _torch.storage_address,
+    "users": _torch.storage_users,
+}
 
 
-def call_source(
-    schema: Schema, op_name: str, *, selects: bool, contiguous: bool, deferred: bool
-) -> list[str]:
-    passed = _passed(schema)
-    packet, _, overload = op_name.partition(".")
-    inline = [
-        "if _op_inlining.on and _op_is_compiling():",
-        f"    return _op_inline({passed})",
-    ] * selects
-    define_now = ["_op_define()"] * deferred
-    traced = f"return _op_getattr(_op_namespace, {packet!r}).{overload or 'default'}({passed})"
-    lines = ["if _op_is_dynamo():", *_indent([*inline, *define_now, traced])]
-    exact = [_is_exact(p.name, p.type) for p in schema.parameters if p.type.name != "Tensor"]
-    simple_results = all(result.name == "Tensor" for result in schema.results) and not (
-        schema.returns_tuple and len(schema.results) == 1
-    )
-    if _torch.SHORTCUT_AVAILABLE and schema.tensors and None not in exact and simple_results:
-        conditions = [*map(str, exact), "not (_op_function_mode() or _op_profiler())"]
-        conditions += ["_op_forward_ad._current_level < 0"] * selects
-        guarded = ", ".join(
-            f"_op_absent[{i}] if {p.name} is None else {p.name}" if p.type.optional else p.name
-            for i, p in enumerate(schema.tensors)
+class GeneratedFunctions:
+    """An op's `call` and `kernel`, and the global names that they read.
+
+    The two function objects stay the same for good, so whoever holds one follows a reload.
+    """
+
+    call: Function
+    kernel: Function
+
+    def __init__(self, op_name: str) -> None:
+        self._op_name = op_name
+        self._names = dict(_COMMON_NAMES)
+        self._globals: dict[str, Any] = {}
+        self._prefix = "_op_"
+
+    def set(self, **names: Any) -> None:
+        """Give values to names of the templates."""
+        self._names.update(names)
+        self._globals.update({self._prefix + name: value for name, value in names.items()})
+
+    def write(self, spec: Spec, *, is_deferred: bool) -> None:
+        """Write both functions for this spec, in place if they exist."""
+        parameters = spec.schema.parameters
+        while any(parameter.name.startswith(self._prefix) for parameter in parameters):
+            self._prefix += "_"
+        self.set(**self._names | {f"default_{p.name}": p.default for p in parameters})
+        writer = _Writer(self._op_name, spec, self._prefix)
+        self._define("call", writer.call(is_deferred=is_deferred))
+        self._define("kernel", writer.kernel())
+        self.set(call=self.call)
+
+    def _define(self, name: str, source: str) -> None:
+        filename = f"<opstrata {self._op_name} {name}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        exec(compile(source, filename, "exec"), self._globals)
+        new = self._globals.pop(name)
+        held = vars(self).setdefault(name, new)
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            setattr(held, part, getattr(new, part))
+        _torch.forget_parameters(held)
+
+
+class _Writer:
+    """Fills in the templates for one op."""
+
+    def __init__(self, op_name: str, spec: Spec, prefix: str) -> None:
+        self._op_name, self._spec, self._schema, self._prefix = op_name, spec, spec.schema, prefix
+        parameters = spec.schema.parameters
+        self._everywhere = {
+            "_": prefix,
+            "parameters": self._declared(),
+            "arguments": _passed(parameters, lambda parameter: parameter.name),
+            "by_name": "{" + ", ".join(f"{p.name!r}: {p.name}" for p in parameters) + "}",
+            "tensors": _tuple_of(spec.schema.tensors),
+        }
+
+    def call(self, *, is_deferred: bool) -> str:
+        packet, _, overload = self._op_name.partition("::")[2].partition(".")
+        spec, has_shortcut = self._spec, self._has_shortcut()
+        passes_floats = bool(self._schema.floats) and not spec.is_internal
+        source = self._fill(
+            _CALL,
+            inline_if_asked=self._fill(_INLINE_IF_ASKED) if spec.selects else "",
+            define_if_deferred=self._fill("${_}define()") if is_deferred else "",
+            pass_changing_floats=self._fill(_PASS_CHANGING_FLOATS) if passes_floats else "",
+            packet=repr(packet),
+            overload=overload or "default",
+            shortcut=self._shortcut() if has_shortcut else "",
+            convert_ints=self._convert_ints() if has_shortcut else "",
+            dispatch="dispatch" if spec.selects else "overload",
         )
-        lists = (p for p in schema.parameters if p.type.element is not None)
-        size = f"_op_size({schema.tensors[0].name})"
-        by_size = [
-            "if _op_split is not None:",
-            f"    _op_run = _op_split[1] if {size} <= _op_split[0] else _op_split[2]",
-        ]
-        hit = [
-            f"if _op_check({guarded}) and (_op_no_grads or not _op_grad()):",
-            *_indent([*_convert(lists), *by_size * selects, *_run(schema, selects, contiguous)]),
-        ]
-        row = "_op_check, _op_no_grads, _op_run, _op_split, _op_steps"
-        lines += [
-            f"if {' and '.join(conditions)}:",
-            # The first row stands apart because starting a loop costs a twentieth of the call.
-            f"    {row} = _op_table.first",
-            *_indent(hit),
-            f"    for {row} in _op_table.rest:",
-            *_indent(hit, 2),
-            f"    _op_admit(({guarded},), {_named(schema)})",
-        ]
-    lines += [*inline, *define_now, f"return _op_overload({passed})"]
-    return [f"def call({_declared(schema)}):", *_indent(lines)]
+        return source + "\n"
 
+    def kernel(self) -> str:
+        schema = self._schema
+        convert_tuples = self._convert(p for p in schema.parameters if p.type.container is not list)
+        if self._spec.selects:
+            source = self._fill(
+                _SELECTING_KERNEL,
+                require_tensors=self._require_tensors(),
+                convert_tuples=convert_tuples,
+                selection_key="".join(f"{part}, " for part in self._selection_key()),
+                run=self._run(),
+            )
+        else:
+            has_gradient = bool(schema.tensors and (schema.mutated or schema.results))
+            source = self._fill(
+                _OPAQUE_KERNEL,
+                convert_tuples=convert_tuples,
+                refuse_gradient=self._fill(_REFUSE_GRADIENT) if has_gradient else "",
+                run=self._run(),
+            )
+        return source + "\n"
 
-def _run(schema: Schema, selects: bool, contiguous: bool, thorough: bool = False) -> list[str]:
-    passed = _passed(schema)
-    lines = [
-        "if _op_run is None:",
-        "    for _op_accepts, _op_run in _op_steps:",
-        f"        if _op_accepts is None or _op_accepts({passed}):",
-        "            break",
-    ] * selects
-    mutated = [p for p in schema.tensors if p.mutated]
-    if mutated:
+    def _fill(self, template: str, **parts: str) -> str:
+        lines = []
+        for line in template.strip("\n").splitlines():
+            alone = re.fullmatch(r"( *)\$(\w+)", line)
+            if alone is None:
+                lines.append(string.Template(line).substitute(self._everywhere, **parts))
+            elif parts[alone[2]]:
+                lines.append(textwrap.indent(parts[alone[2]], alone[1]))
+        return "\n".join(lines)
+
+    def _has_shortcut(self) -> bool:
+        schema = self._schema
+        if not _torch.SHORTCUT_AVAILABLE or not schema.tensors:
+            return False
+        if schema.returns_tuple and len(schema.results) == 1:
+            return False
+        returns_tensors = all(result.name == "Tensor" for result in schema.results)
+        return returns_tensors and None not in self._exactness_tests()
+
+    def _shortcut(self) -> str:
+        tests = [test for test in self._exactness_tests() if test is not None]
+        tests.append(self._fill("not (${_}function_mode() or ${_}profiler._is_profiler_enabled)"))
+        if self._spec.selects:
+            tests.append(self._fill("${_}forward_ad._current_level < 0"))
+        guarded = []
+        for index, parameter in enumerate(self._schema.tensors):
+            name = parameter.name
+            if parameter.type.optional:
+                name = f"{self._prefix}absent[{index}] if {name} is None else {name}"
+            guarded.append(name)
+        lists = [p for p in self._schema.parameters if p.type.element is not None]
+        return self._fill(
+            _SHORTCUT,
+            is_plain_call="\nand ".join(tests),
+            route=self._fill("${_}guard, ${_}no_grads, ${_}run, ${_}plan"),
+            guarded=", ".join(guarded),
+            convert_lists=self._convert(lists),
+            run=self._run(),
+        )
+
+    def _run(self) -> str:
+        schema = self._schema
+        select = bump_versions = split_by_tokens = ""
+        if self._spec.selects:
+            if schema.tensors:
+                split_by_tokens = self._fill(_SPLIT_BY_TOKENS, first=schema.tensors[0].name)
+            select = self._fill(_SELECT, split_by_tokens=split_by_tokens)
         # A kernel that writes through pointers leaves version counters, and so autograd, unaware.
-        bare = all(p.type == Type("Tensor") for p in mutated)
-        lines += [f"_op_bump({'' if bare else '_op_tensors_in'}({_values(mutated)}))"]
-    return [
-        *lines,
-        f"_op_out = {'_op_run' if selects else '_op_body'}({passed})",
-        f"if {_needs_settling(schema, contiguous, thorough)}:",
-        f"    return _op_settle(_op_out, {_values(schema.tensors)})",
-        "return _op_out",
-    ]
-
-
-def _needs_settling(schema: Schema, contiguous: bool, thorough: bool) -> str:
-    """A cheap test that is false for the usual, well-behaved result."""
-    if not schema.results:
-        return "_op_out is not None"
-    if any(t.name != "Tensor" for t in (*schema.results, *(p.type for p in schema.tensors))):
-        return "True"
-    outputs, tests = ["_op_out"], []
-    if schema.returns_tuple:
-        outputs = [f"_op_out[{i}]" for i in range(len(schema.results))]
-        tests = [f"_op_type(_op_out) is not _op_tuple or _op_len(_op_out) != {len(outputs)}"]
-    for i, out in enumerate(outputs):
-        tests += [f"_op_type({out}) is not _op_Tensor"]
-        tests += [
-            f"{out} is {other}" for other in (*(p.name for p in schema.tensors), *outputs[:i])
-        ]
-        # Looking for views is slow, so it starts once the op is traced or has needed settling.
-        shared = [
-            (p, f"{p.name} is not None and _op_shares({out}, {p.name})") for p in schema.tensors
-        ]
-        tests += [test for p, test in shared if p.mutated]
-        if read := [test for p, test in shared if not p.mutated]:
-            tests += [f"{'_op_wary and ' * (not thorough)}({' or '.join(read)})"]
-        tests += [f"not {out}.is_contiguous()"] * contiguous
-    return " or ".join(tests)
-
-
-def _is_exact(value: str, type_: Type) -> str | None:
-    if type_.element is None:
-        test = _EXACT[type_.name].format(value) if type_.name in _EXACT else None
-    elif type_.element.element is None and (each := _is_exact("_op_each", type_.element)):
-        test = (
-            f"(_op_type({value}) in (_op_list, _op_tuple, _op_Size)"
-            f" and _op_all({each} for _op_each in {value}))"
+        if mutated := [parameter for parameter in schema.tensors if parameter.mutated]:
+            written = _tuple_of(mutated)
+            if any(parameter.type != Type("Tensor") for parameter in mutated):
+                written = f"{self._prefix}tensors_in({written})"
+            bump_versions = f"{self._prefix}bump({written})"
+        return self._fill(
+            _RUN,
+            select=select,
+            bump_versions=bump_versions,
+            return_if_settled=self._return_if_settled(),
         )
-    else:
-        test = None
-    return f"({value} is None or {test})" if test and type_.optional else test
+
+    def _return_if_settled(self) -> str:
+        """Cheap tests that spare the usual, well-behaved result a call of `settle`."""
+        schema, prefix = self._schema, self._prefix
+        if not schema.results:
+            return self._fill("if ${_}out is None:\n    return None")
+        types = (*schema.results, *(parameter.type for parameter in schema.tensors))
+        if any(each.name != "Tensor" for each in types):
+            return ""
+        results, tests = [f"{prefix}out"], []
+        if schema.returns_tuple:
+            results = [f"{prefix}out[{index}]" for index in range(len(schema.results))]
+            is_whole = "${_}type(${_}out) is ${_}tuple and ${_}len(${_}out) == $count"
+            tests.append(self._fill(is_whole, count=str(len(results))))
+        for index, result in enumerate(results):
+            others = [parameter.name for parameter in schema.tensors] + results[:index]
+            tests.append(f"{prefix}type({result}) is {prefix}Tensor")
+            tests += [f"{result} is not {other}" for other in others]
+            if others:  # The one user of its storage can be no view, which is quick to see.
+                is_alone = f"{prefix}users({prefix}storage({result})) == 1"
+                tests.append(f"({is_alone} or {prefix}is_apart({result}, {', '.join(others)}))")
+            if self._spec.contiguous:
+                tests.append(f"{result}.is_contiguous()")
+        return self._fill(_RETURN_IF_NEW, results_are_new="\nand ".join(tests))
+
+    def _exactness_tests(self) -> list[str | None]:
+        """For each argument that no guard covers, a test that it needs no converting."""
+        others = [p for p in self._schema.parameters if p.type.name != "Tensor"]
+        return [self._is_exact(parameter.name, parameter.type) for parameter in others]
+
+    def _is_exact(self, value: str, type_: Type) -> str | None:
+        """None for a type that has no such test."""
+        if type_.element is None:
+            if type_.name not in _IS_EXACT:
+                return None
+            test = self._fill(_IS_EXACT[type_.name], value=value)
+        else:
+            member = self._is_exact(f"{self._prefix}each", type_.element)
+            if member is None or type_.element.element is not None:
+                return None
+            test = self._fill(
+                "${_}type($value) in (${_}list, ${_}tuple, ${_}Size)"
+                " and ${_}all($member for ${_}each in $value)",
+                value=value,
+                member=member,
+            )
+        return f"({value} is None or {test})" if type_.optional else test
+
+    def _convert_ints(self) -> str:
+        """An int for a float, as in `temperature=1`, is converted so that it finds the shortcut."""
+        lines = []
+        for given in self._schema.floats:
+            converted = {given.name: f"{self._prefix}float({given.name})"}
+            arguments = _passed(self._schema.parameters, lambda p: converted.get(p.name, p.name))  # noqa: B023
+            lines.append(f"if {self._fill(_IS_SMALL_INT, value=given.name)}:")
+            lines.append(f"    return {self._prefix}call({arguments})")
+        return "\n".join(lines)
+
+    def _convert(self, lists: Iterable[Parameter]) -> str:
+        """Give the body each list in the container that its annotation names."""
+        line = "$name = None if $name is None else ${_}$container($name)"
+        return "\n".join(
+            self._fill(line, name=p.name, container=p.type.container.__name__) for p in lists
+        )
+
+    def _require_tensors(self) -> str:
+        tests = [f"{parameter.name} is None" for parameter in self._schema.required_tensors]
+        if not tests:
+            return ""
+        return self._fill("if $tests:\n    ${_}require_tensors($by_name)", tests=" or ".join(tests))
+
+    def _selection_key(self) -> list[str]:
+        """The facts that decide a plan: each tensor's dtype, device and rank, and each device."""
+        facts, parts = "{0}.dtype, {0}.device, {0}.ndim", []
+        for parameter in self._schema.parameters:
+            name, type_, each = parameter.name, parameter.type, f"{self._prefix}each"
+            if type_.name == "Device":
+                parts.append(name)
+            elif not type_.holds_tensors:
+                continue
+            elif type_.element is not None:
+                members = f"{self._prefix}tensors_in(({name},))"
+                parts.append(f"*[({facts.format(each)}) for {each} in {members}], None")
+            elif type_.optional:
+                parts.append(f"None if {name} is None else ({facts.format(name)})")
+            else:
+                parts.append(facts.format(name))
+        return parts
+
+    def _declared(self) -> str:
+        parts = []
+        for parameter in self._schema.parameters:
+            if parameter.keyword_only and "*" not in parts:
+                parts.append("*")
+            if parameter.default is EMPTY:
+                parts.append(parameter.name)
+            else:
+                parts.append(f"{parameter.name}={self._prefix}default_{parameter.name}")
+        return ", ".join(parts)
 
 
-def _selects_on(p: Parameter) -> bool:
-    return p.type.holds_tensors or p.type.name == "Device"
+def _passed(parameters: Iterable[Parameter], value_of: Callable[[Parameter], str]) -> str:
+    return ", ".join(
+        f"{parameter.name}={value_of(parameter)}" if parameter.keyword_only else value_of(parameter)
+        for parameter in parameters
+    )
 
 
-def _selection_key(p: Parameter) -> str:
-    facts = "{0}.dtype, {0}.device, {0}.ndim"
-    if p.type.name == "Device":
-        return p.name
-    if p.type.element is not None:
-        return f"*[({facts.format('_op_each')}) for _op_each in _op_tensors_in(({p.name},))], None"
-    if p.type.optional:
-        return f"None if {p.name} is None else ({facts.format(p.name)})"
-    return facts.format(p.name)
-
-
-def _convert(lists: Iterable[Parameter]) -> list[str]:
-    return [
-        f"{p.name} = None if {p.name} is None else _op_{p.type.container.__name__}({p.name})"
-        for p in lists
-    ]
-
-
-def _declared(schema: Schema) -> str:
-    parts = []
-    for p in schema.parameters:
-        if p.keyword_only and "*" not in parts:
-            parts.append("*")
-        parts.append(p.name if p.default is EMPTY else f"{p.name}=_op_default_{p.name}")
-    return ", ".join(parts)
-
-
-def _passed(schema: Schema) -> str:
-    return ", ".join(f"{p.name}={p.name}" if p.keyword_only else p.name for p in schema.parameters)
-
-
-def _named(schema: Schema) -> str:
-    return "{" + ", ".join(f"{p.name!r}: {p.name}" for p in schema.parameters) + "}"
-
-
-def _values(parameters: Iterable[Parameter]) -> str:
-    return "(" + "".join(f"{p.name}, " for p in parameters) + ")"
-
-
-def _indent(lines: list[str], levels: int = 1) -> list[str]:
-    return ["    " * levels + line for line in lines]
+def _tuple_of(parameters: Iterable[Parameter]) -> str:
+    return "(" + "".join(f"{parameter.name}, " for parameter in parameters) + ")"

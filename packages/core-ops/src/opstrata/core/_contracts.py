@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core import _definition, _torch
+from opstrata.core import _registry, _torch
 from opstrata.core._breaches import InputSnapshot, aliases, differences, stride_differences
 from opstrata.core._definition import Definition
 from opstrata.core._results import settle, tensors_in
@@ -98,4 +98,4 @@ def _disagreements(reals: list[Tensor], fakes: list[Tensor]) -> Iterator[str]:
 
 
 if os.environ.get("OPSTRATA_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off"):
-    _definition.watchers.append(_check)
+    _registry.watchers.append(_check)

@@ -8,9 +8,11 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from opstrata.core._definition import Definition, Function, Spec, register
+from opstrata.core._definition import Definition
 from opstrata.core._names import qualified
+from opstrata.core._registry import register
 from opstrata.core._schema import Schema, infer
+from opstrata.core._spec import Function, Spec
 from opstrata.core._types import Type
 
 P = ParamSpec("P")
@@ -46,7 +48,9 @@ def direct_register_custom_op(
         )
     schema = infer(name, op_func, mutates_args)
     fake = _fitted(name, schema, fake_impl)
-    _register(name, Spec(op_func, schema, fake, dispatch_key=dispatch_key, tags=as_tags(tags)))
+    _register(
+        name, Spec(op_func, schema, fake, fake_impl, dispatch_key=dispatch_key, tags=as_tags(tags))
+    )
 
 
 @overload
@@ -92,9 +96,10 @@ def register_custom_op(
             raise ValueError(f"{name}: give out_shape or fake_impl, not both")
         schema = infer(name, function, mutates_args)
         if out_shape is None:
-            spec = Spec(function, schema, _fitted(name, schema, fake_impl))
+            spec = Spec(function, schema, _fitted(name, schema, fake_impl), fake_impl)
         else:
-            spec = Spec(function, schema, _shaped_like(name, schema, out_shape), contiguous=True)
+            fake = _shaped_like(name, schema, out_shape)
+            spec = Spec(function, schema, fake, out_shape, contiguous=True)
         return functools.update_wrapper(_register(name, spec, eager).call, function, updated=())
 
     return decorate if fn is None else decorate(fn)

@@ -1,50 +1,44 @@
-"""One op as torch knows it, and the table of them all."""
+"""One op as torch knows it.
+
+A call of the op starts in its generated `call` (`_codegen`). If a guard passes (`_routes`), that
+runs the body at once. Otherwise torch's dispatcher takes it to one of the functions that `_define`
+registers: the generated `kernel`, the fake, the autograd kernel or the autocast kernel.
+"""
 
 import functools
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.library import Library
 
-from opstrata.core import _autocast, _autograd, _codegen, _compile_cache, _results, _torch
-from opstrata.core._origin import fingerprint, place, replaces
-from opstrata.core._schema import Schema
-from opstrata.core._shortcut import Shortcut, stand_ins
-from opstrata.platforms import on_platform_change
+from opstrata.core import (
+    _autocast,
+    _autograd,
+    _compile_cache,
+    _mutation,
+    _results,
+    _torch,
+    _torch_compile,
+)
+from opstrata.core._changing_floats import ChangingFloats
+from opstrata.core._codegen import GeneratedFunctions
+from opstrata.core._fingerprint import fingerprint
+from opstrata.core._origin import are_same, place
+from opstrata.core._routes import Choices, Plan, Routes, stand_ins
+from opstrata.core._spec import Function, Spec
+from opstrata.core._subclasses import SubclassFallback, subclasses_among
 
-Function = Callable[..., Any]
-# Tried in order: the first whose test is None, or passes on the call's arguments, serves it.
-Steps = tuple[tuple[Function | None, Function], ...]
 # Stands between an op and its body: takes the definition, the arguments and a way to go on.
 Watcher = Callable[["Definition", dict[str, Any], Callable[[], Any]], Any]
 
 _ANY_BACKEND = "CompositeExplicitAutograd"
-_MAX_PLANS = 256
 
 lock = threading.RLock()
 definitions: dict[str, "Definition"] = {}
 watchers: list[Watcher] = []
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What an op's author gave."""
-
-    function: Function
-    schema: Schema
-    fake: Function | None
-    contiguous: bool = False
-    selects: bool = False
-    dispatch_key: str | None = None
-    tags: tuple[torch.Tag, ...] = ()
-
-    @property
-    def as_torch_sees_it(self) -> tuple[Any, ...]:
-        return str(self.schema), self.dispatch_key, self.tags, self.selects
 
 
 class Switch:
@@ -53,76 +47,57 @@ class Switch:
     on = False
 
 
-def register(name: str, spec: Spec, *, eager: bool = True) -> "Definition":
-    """Define an op, take its new body after a reload, or raise and leave all as it was."""
-    with lock:
-        definition = definitions.get(name)
-        if definition is None:
-            definition = Definition(name, spec, deferred=not eager)
-            if eager:
-                definition.define()
-            definitions[name] = definition
-        elif spec.selects != definition.spec.selects:
-            raise ValueError(
-                f"{name} is already registered by {place(definition.spec.function)}, and only one "
-                f"of it and {place(spec.function)} is an @op; choose another name, or restart"
-            )
-        else:
-            if replaces(name, definition.spec.function, spec.function):
-                if spec.function is not definition.spec.function:
-                    definition.drop_backward()
-                definition.replace(spec)
-            if eager:
-                definition.define()
-        return definition
-
-
-def forget_plans() -> None:
-    for definition in list(definitions.values()):
-        definition.forget_plans()
-
-
-on_platform_change(forget_plans)
-
-
 class Definition:
-    """Owns the op's `Library` for good, so neither a reload nor the collector can remove it."""
+    """One op. It owns its `Library` for good, so neither a reload nor the collector can remove it.
+
+    Attributes:
+        call: The function that users hold.
+        planner: For an `@op`, makes the plan for a call's arguments and a forced kernel's name.
+        backward: What `register_autograd` was given, if it was called.
+        inlining: Whether the op traces as its reference.
+        choices: What `use()` has forced, and the routes that go with it.
+        subclasses: Knows which tensor subclasses need the reference.
+    """
 
     def __init__(self, name: str, spec: Spec, *, deferred: bool) -> None:
         self.name = name
         self.namespace, self.op_name = name.split("::")
-        self.spec = spec
-        self.planner: Callable[[Mapping[str, Any]], Steps] = lambda arguments: ()
+        self.planner: Callable[[Mapping[str, Any], str | None], Plan] | None = None
         self.backward: tuple[Function, Function | None] | None = None
         self.inlining = Switch()
-        self._deferred = deferred
+        self.choices = Choices(name, self._new_routes)
+        self._is_deferred = deferred
         self._library: Library | None = None
         self._autograd_library: Library | None = None
-        self._traced = False
-        self._unproven_fake = False
+        self._overload: _torch.OpOverload | None = None
+        self._twin: Definition | None = None
+        self._is_traced = False
+        self._is_overridden = False
+        self._has_unproven_fake = False
 
         def define() -> None:
             self.define()
 
-        self._scope: dict[str, Any] = {
-            **_codegen.CONSTANTS,
-            "_op_getattr": getattr,
-            "_op_wary": False,
-            "_op_inlining": self.inlining,
-            "_op_namespace": getattr(torch.ops, self.namespace),
-            "_op_define": _torch.constant_under_dynamo(define),
-            "_op_admit": self._admit,
-            "_op_plan": self._plan,
-            "_op_needs_grad": _autograd.needs_grad,
-            "_op_without_backward": self._first_gradient,
-            "_op_tensors_in": lambda values: list(_results.tensors_in(values)),
-        }
-        self.call, self._kernel = self._generate()
+        self._generated = GeneratedFunctions(name)
+        self._generated.set(
+            inlining=self.inlining,
+            namespace=getattr(torch.ops, self.namespace),
+            define=_torch_compile.constant_under_dynamo(define),
+            choice=self.choices.current,
+            dispatch=self._dispatch,
+            settle=self._settle,
+            require_tensors=self.require_tensors,
+            without_backward=self._first_gradient,
+        )
+        self._take(spec)
+        self.call = self._generated.call
+        self.subclasses = SubclassFallback(self._generated.kernel)
 
     @property
     def overload(self) -> _torch.OpOverload:
         self.define()
-        return self._scope["_op_overload"]  # type: ignore[no-any-return]
+        assert self._overload is not None
+        return self._overload
 
     def define(self) -> None:
         """Make the op known to torch, if it is not yet."""
@@ -132,6 +107,7 @@ class Definition:
                     self._define()
 
     def replace(self, spec: Spec) -> None:
+        """Take a new spec, or raise and keep the old."""
         previous = self.spec
         self._take(spec)
         if self._library is not None and spec.as_torch_sees_it != previous.as_torch_sees_it:
@@ -148,6 +124,8 @@ class Definition:
         self._drop_compiled_code()
 
     def set_backward(self, backward: Function, setup_context: Function | None) -> None:
+        if are_same(self.backward, (backward, setup_context)):
+            return
         library = Library(self.namespace, "FRAGMENT")
         self._drop_autograd()
         try:
@@ -167,15 +145,22 @@ class Definition:
             self.backward = None
             self._install_autograd()
 
+    def notice(self, kernel: Function, key: str) -> None:
+        """Someone has registered a kernel for this op with torch, which no route may bypass."""
+        if key == (self.spec.dispatch_key or _ANY_BACKEND):
+            self._is_overridden = kernel is not self._generated.kernel
+        self.forget_plans()
+
     def forget_plans(self) -> None:
-        """New tables and not cleared ones, so that a plan in the making lands in the old."""
-        self._shortcut = Shortcut(self.name, self.spec.dispatch_key)
-        body = self.watched(self.spec.function)
-        self._scope.update(_op_table=self._shortcut, _op_plans={}, _op_body=body)
+        self._body = self.watched(self.spec.function)
+        self._generated.set(body=self._body)
+        self.choices.forget()
 
     def watched(self, function: Function) -> Function:
         """`function` behind the watchers; with none it is itself, so they cost nothing when off."""
-        active = [*watchers, *[_prove_fake] * self._unproven_fake]
+        active = [] if self.spec.is_internal else list(watchers)
+        if self._has_unproven_fake:
+            active.append(_prove_fake)
         if not active:
             return function
 
@@ -191,68 +176,44 @@ class Definition:
     def differentiates_reference(self, arguments: Mapping[str, Any]) -> bool:
         return self.backward is None and _autograd.needs_grad(arguments.values())
 
+    def require_tensors(self, arguments: Mapping[str, Any]) -> None:
+        """torch lets None pass for a tensor. Engines' opaque ops rely on that, and no `@op` may."""
+        for parameter in self.spec.schema.required_tensors if self.spec.selects else ():
+            if arguments[parameter.name] is None:
+                raise ValueError(f"{self.name}: {parameter.name} must be a tensor, got None")
+
     def expected(self, arguments: Mapping[str, Any]) -> Any:
         """What the fake says of this call."""
-        with _torch.fake_mode() as mode, torch.no_grad():
+        with _torch_compile.fake_mode() as mode, torch.no_grad():
             fakes = {k: _results.map_tensors(mode.from_tensor, v) for k, v in arguments.items()}
             return self.spec.schema.apply(self.overload, fakes)
 
-    def _generate(self) -> tuple[Function, Function]:
-        spec, schema = self.spec, self.spec.schema
-        function, contiguous = spec.function, spec.contiguous
-        numbered = enumerate(schema.parameters)
-        floats = [p.name if p.keyword_only else i for i, p in numbered if p.type.name == "float"]
-
-        def inline(*args: Any, **kwargs: Any) -> Any:
-            # As the dispatcher would, since an int and a float promote differently.
-            args = tuple(
-                float(a) if i in floats and type(a) is int else a for i, a in enumerate(args)
-            )
-            kwargs = {
-                k: float(a) if k in floats and type(a) is int else a for k, a in kwargs.items()
-            }
-            return _results.copied(
-                _autocast.without_autocast(function, *args, **kwargs), contiguous
-            )
-
-        def settle(result: Any, inputs: Any) -> Any:
-            self._scope["_op_wary"] |= spec.selects
-            return _results.settle(self.name, schema, contiguous, result, inputs)
-
-        self._scope.update(
-            _op_inline=inline,
-            _op_settle=settle,
-            _op_absent=stand_ins(len(schema.tensors)),
-        )
-        self.forget_plans()
-        style = {"selects": spec.selects, "contiguous": contiguous}
-        call = _codegen.call_source(schema, self.op_name, deferred=self._deferred, **style)
-        kernel = _codegen.kernel_source(schema, **style)
-        return (
-            _codegen.define(self.name, call, schema, self._scope),
-            _codegen.define(self.name, kernel, schema, self._scope),
-        )
+    # Definition
 
     def _take(self, spec: Spec) -> None:
-        """Change both functions in place, so that whoever holds one gets the new body."""
         self.spec = spec
-        for held, new in zip((self.call, self._kernel), self._generate(), strict=True):
-            for part in ("__code__", "__defaults__", "__kwdefaults__"):
-                setattr(held, part, getattr(new, part))
-            _torch.forget_parameters(held)
+        self._inline = _inlined(spec)
+        self._generated.write(spec, is_deferred=self._is_deferred)
+        self._floats = ChangingFloats(self.name, spec, self._generated.call, self._define_twin)
+        self._generated.set(
+            inline=self._inline, absent=stand_ins(len(spec.schema.tensors)), **self._floats.names()
+        )
+        self.forget_plans()
 
     def _define(self) -> None:
         spec, library = self.spec, Library(self.namespace, "FRAGMENT")
+        namespace = getattr(torch.ops, self.namespace)
         packet, _, overload = self.op_name.partition(".")
-        if hasattr(getattr(self._scope["_op_namespace"], packet, None), overload or "default"):
+        if hasattr(getattr(namespace, packet, None), overload or "default"):
             raise ValueError(
                 f"{self.name} is already defined outside opstrata, so {place(spec.function)} "
                 f"cannot have that name; choose another. {_where_defined(library, self)}"
             )
         try:
             # The schema goes last: until then no thread can reach the op.
-            library.impl(self.op_name, self._kernel, spec.dispatch_key or _ANY_BACKEND)
+            library.impl(self.op_name, self._generated.kernel, spec.dispatch_key or _ANY_BACKEND)
             torch.library.register_fake(self.name, self._fake, lib=library)
+            _mutation.keep_copies(self.name, spec.schema, library)
             if spec.selects:
                 self._install_autograd()
                 for key in _autocast.KEYS.values():
@@ -262,8 +223,8 @@ class Definition:
             _torch.release(library)
             self._drop_autograd()
             raise ValueError(f"torch refused {self.name}{spec.schema}: {error}") from None
-        found = getattr(self._scope["_op_namespace"], packet)
-        self._scope["_op_overload"] = getattr(found, overload or "default")
+        self._overload = getattr(getattr(namespace, packet), overload or "default")
+        self._generated.set(overload=self._overload)
         self._library = library
 
     def _undefine(self) -> None:
@@ -272,39 +233,94 @@ class Definition:
             _torch.release(self._library)
         self._library = None
 
+    def _define_twin(self, name: str, spec: Spec) -> None:
+        with lock:
+            if self._twin is None:
+                self._twin = Definition(name, spec, deferred=False)
+                self._twin.define()
+            else:
+                self._twin._is_traced = False  # This is a compilation, which must not be reset.
+                self._twin.replace(spec)
+
     def _drop_compiled_code(self) -> None:
-        if self._traced:
-            self._traced = False
+        if self._is_traced:
+            self._is_traced = False
             torch.compiler.reset()
 
-    def _admit(self, guarded: Sequence[Any], arguments: dict[str, Any]) -> None:
+    # Eager calls
+
+    def _new_routes(self, used: str | None) -> Routes:
+        def make_plan(arguments: Mapping[str, Any]) -> Plan:
+            if self.planner is None:
+                return Plan([(None, self._body)])
+            return self.planner(arguments, used)
+
+        return Routes(make_plan, self._runs_body)
+
+    def _runs_body(self, backend: str) -> bool:
+        """False if the body is not registered for this backend, or someone else's kernel is."""
         self.define()
-        self._shortcut.admit(guarded, lambda: self.planner(arguments))
+        if self._is_overridden:
+            return False
+        if self.spec.dispatch_key is not None:
+            return self.spec.dispatch_key == backend
+        return not _torch.has_kernel(self.name, backend)
 
-    def _plan(self, key: tuple[Any, ...], arguments: dict[str, Any]) -> Steps:
-        plans = self._scope["_op_plans"]
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        steps = plans[key] = self.planner(arguments)
-        return steps
+    def _settle(self, result: Any, inputs: Any) -> Any:
+        return _results.settle(self.name, self.spec.schema, self.spec.contiguous, result, inputs)
 
-    def _fake(self, *args: Any, **kwargs: Any) -> Any:
+    def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+        """An `@op`'s way into the dispatcher. In inference mode it meets no autograd kernel."""
+        run = functools.partial(self.overload, *args, **kwargs)
+        if torch.is_inference_mode_enabled():
+            return self._serving_subclasses(run, args, kwargs)
+        return run()
+
+    def _serving_subclasses(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        subclasses = subclasses_among((*args, *kwargs.values()))
+        if not subclasses:
+            return run()
+        reference = functools.partial(self._run_reference, args, kwargs)
+        mutates = bool(self.spec.schema.mutated)
+        return self.subclasses.serve(subclasses, run, reference, mutates=mutates)
+
+    def _run_reference(self, args: Any, kwargs: Any) -> Any:
+        """In the open, where autograd, tracers and subclasses see each of its ops."""
+        arguments = self.spec.schema.bind(args, kwargs)
+        self.require_tensors(arguments)
+        return self.spec.schema.apply(self._inline, arguments)
+
+    def _ignore_autocast(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _autocast.without_autocast(self.overload, *args, **kwargs)
+
+    # Tracing
+
+    def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         spec, arguments = self.spec, self.spec.schema.bind(args, kwargs)
         if spec.fake is None and spec.schema.results:
             raise RuntimeError(
                 f"{self.name} returns a value but has no fake, so it cannot be traced. Register "
                 "it with fake_impl=, or with out_shape= if its result is shaped like an argument"
             )
+        self.require_tensors(arguments)
         if _autograd.needs_grad(arguments.values()):
             self._install_autograd()
-        result = None if spec.fake is None else spec.schema.apply(spec.fake, arguments)
-        if (context := _torch.tracing_context()) is not None:
-            self._traced = self._scope["_op_wary"] = True
+        _mutation.mend_symbolic_offsets(spec.schema, arguments)
+        result = None
+        if spec.fake is not None:
+            # A real result is always new, so a fake that returns its input means one like it.
+            answer = spec.schema.apply(spec.fake, arguments)
+            result = _results.unshared(answer, arguments.values(), contiguous=False)
+        if (context := _torch_compile.tracing_context()) is not None:
+            self._is_traced = True
+            self._floats.note(arguments, result)
             _compile_cache.stamp(context, _describe_all, result)
-            if spec.schema.results and not self._unproven_fake:
-                self._unproven_fake = True
+            if spec.schema.results and not self._has_unproven_fake:
+                self._has_unproven_fake = True
                 self.forget_plans()
         return result
+
+    # Gradients
 
     def _install_autograd(self) -> bool:
         """False if the op's owner has registered a backward with torch directly."""
@@ -318,21 +334,18 @@ class Definition:
                 self._autograd_library.impl(
                     self.op_name, self._differentiate, "Autograd", with_keyset=True
                 )
-                _torch.forget_routes(self._scope.get("_op_overload"))
+                _torch.forget_dispatch_cache(self._overload)
             return True
 
     def _drop_autograd(self) -> None:
         if self._autograd_library is not None:
             _torch.release(self._autograd_library)
         self._autograd_library = None
-        _torch.forget_routes(self._scope.get("_op_overload"))
+        _torch.forget_dispatch_cache(self._overload)
 
-    def _ignore_autocast(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _autocast.without_autocast(self.overload, *args, **kwargs)
-
-    def _first_gradient(self, *args: Any, **kwargs: Any) -> Any:
+    def _first_gradient(self, /, *args: Any, **kwargs: Any) -> Any:
         """An autograd kernel slows every dispatch, so an opaque op gets one only once needed."""
-        run = functools.partial(self._kernel, *args, **kwargs)
+        run = functools.partial(self._generated.kernel, *args, **kwargs)
         if self._install_autograd():
             schema = self.spec.schema
             return _autograd.without_backward(self.name, schema, run, schema.bind(args, kwargs))
@@ -340,16 +353,43 @@ class Definition:
             return run()
 
     def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The autograd kernel. `keys` are the dispatch keys that are left."""
         spec = self.spec
-        gradient = _autograd.needs_grad((*args, *kwargs.values()))
-        if spec.selects and (gradient or _torch.forward_ad_active()):
-            return spec.schema.apply(self._scope["_op_inline"], spec.schema.bind(args, kwargs))
-        kernel = self._kernel if spec.dispatch_key is None else None
-        run = functools.partial(_torch.skip_autograd, self.overload, keys, kernel, args, kwargs)
-        if not gradient:
+        needs_grad = _autograd.needs_grad((*args, *kwargs.values()))
+        if spec.selects and (needs_grad or _torch.forward_ad_active()):
+            return self._run_reference(args, kwargs)
+        backend = _torch.backend_below_autograd(keys)
+        if backend is not None and self._runs_body(backend):
+            run = functools.partial(self._generated.kernel, *args, **kwargs)
+        else:
+            run = functools.partial(_torch.call_below_autograd, self.overload, keys, args, kwargs)
+            if spec.selects:
+                return self._serving_subclasses(run, args, kwargs)
+        if not needs_grad:
             return run()
         arguments = spec.schema.bind(args, kwargs)
         return _autograd.without_backward(self.name, spec.schema, run, arguments)
+
+
+def _inlined(spec: Spec) -> Function:
+    """The body, with the conversions and the copies that a call of the op would make."""
+    function, contiguous = spec.function, spec.contiguous
+    floats = [
+        parameter.name if parameter.keyword_only else position
+        for position, parameter in enumerate(spec.schema.parameters)
+        if parameter in spec.schema.floats
+    ]
+
+    def converted(where: int | str, value: Any) -> Any:
+        # As the dispatcher would, since an int and a float promote differently.
+        return float(value) if where in floats and type(value) is int else value
+
+    def inline(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(converted(position, value) for position, value in enumerate(args))
+        kwargs = {name: converted(name, value) for name, value in kwargs.items()}
+        return _results.copied(_autocast.without_autocast(function, *args, **kwargs), contiguous)
+
+    return inline
 
 
 def _where_defined(library: Library, definition: Definition) -> str:
@@ -363,6 +403,7 @@ def _where_defined(library: Library, definition: Definition) -> str:
 
 
 def _describe_all() -> str:
+    """A digest of all that a compiled graph may have taken from any op."""
     parts: list[Any] = []
     for name, definition in sorted(definitions.copy().items()):
         spec = definition.spec
@@ -385,6 +426,6 @@ def _prove_fake(definition: Definition, arguments: dict[str, Any], run: Callable
                 f"{definition.name} returned {real.dtype} where its fake says {fake.dtype}, so "
                 "compiled code would misread it; make the fake (or out_shape) and the body agree"
             )
-    definition._unproven_fake = False
+    definition._has_unproven_fake = False
     definition.forget_plans()
     return result

@@ -7,11 +7,13 @@ from typing import Any, ClassVar, TypeVar, overload
 from torch import nn
 
 from opstrata.core._enabling import current_choice
-from opstrata.core._origin import same_class_source
+from opstrata.core._origin import Origin, Repeat, origin_of, repeat_of
 from opstrata.core._spelling import warn_of_typos
 from opstrata.platforms import get_platform
 
 C = TypeVar("C", bound=type["CustomOp"])
+
+_origins: dict[tuple[int, str], Origin] = {}  # By a registry's id, and a name in it.
 
 
 @dataclass(frozen=True)
@@ -171,8 +173,11 @@ def _blank(cls: type[CustomOp]) -> CustomOp:
 def _enter(registry: dict[str, type[CustomOp]], name: str, cls: type[CustomOp]) -> None:
     if not (isinstance(cls, type) and issubclass(cls, CustomOp)):
         raise TypeError(f"{name!r} must be registered for a subclass of CustomOp, not {cls!r}")
-    old, new = (f"{c.__module__}.{c.__qualname__}" for c in (registry.get(name, cls), cls))
-    if old == new:
-        registry[name] = cls
-    elif not same_class_source(registry[name], cls):
-        raise ValueError(f"{name!r} is already registered for {old}, so {new} needs another name")
+    origin, key = origin_of(cls), (id(registry), name)
+    if name in registry:
+        # An engine may have written to the registry itself.
+        known = _origins.get(key)
+        old = known if known and known.value is registry[name] else origin_of(registry[name])
+        if repeat_of(repr(name), old, origin) == Repeat.OTHER_IMPORT_PATH:
+            return
+    registry[name], _origins[key] = cls, origin

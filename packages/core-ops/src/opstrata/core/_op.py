@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from opstrata.core import _definition, _settings, _torch
+from opstrata.core import _registry, _settings, _torch
 from opstrata.core._custom_ops import as_tags, warn_if_pointless
-from opstrata.core._definition import Definition, Function, Spec
+from opstrata.core._definition import Definition
 from opstrata.core._kernel import REFERENCE, Format, Kernel, Priority
 from opstrata.core._names import DEFAULT_NAMESPACE, qualified
-from opstrata.core._origin import innermost, place, replaces
+from opstrata.core._origin import are_same, innermost, place
 from opstrata.core._plugins import load_plugins
 from opstrata.core._profile import read_profile
 from opstrata.core._results import map_tensors
 from opstrata.core._schema import infer
 from opstrata.core._selection import Explanation, Selector
+from opstrata.core._spec import Function, Spec
 from opstrata.core._spelling import did_you_mean
 from opstrata.platforms import Requirement
 
@@ -106,11 +107,8 @@ class Op(Generic[P, R], metaclass=_OpType):
                 if test is not None:
                     self._require_callable_as_op(f"{what}: {option}", test)
             kernel = Kernel(name, function, platform, listed, when, priority, prepare)
-            with _definition.lock:
-                registered = self._selector.registered
-                if name not in registered or replaces(what, registered[name].function, function):
-                    self._selector.registered = {**registered, name: kernel}
-                    self._definition.forget_plans()
+            with _registry.lock:
+                self._selector.add(kernel, what)
             return function
 
         return decorate
@@ -118,13 +116,17 @@ class Op(Generic[P, R], metaclass=_OpType):
     def register_fake(self, fake: F) -> F:
         """Describe the results, where the reference cannot be traced or they are not contiguous."""
         self._require_callable_as_op(f"the fake of {self.name}", fake)
-        with _definition.lock:
-            self._definition.replace(replace(self._definition.spec, fake=fake, contiguous=False))
+        with _registry.lock:
+            spec = self._definition.spec
+            if not are_same(spec.given_fake, fake):
+                self._definition.replace(
+                    replace(spec, fake=fake, given_fake=fake, contiguous=False)
+                )
         return fake
 
     def register_autograd(self, backward: F, *, setup_context: Function | None = None) -> F:
         """Keep the kernels where a gradient is needed; see `torch.library.register_autograd`."""
-        with _definition.lock:
+        with _registry.lock:
             self._definition.set_backward(backward, setup_context)
         return backward
 
@@ -137,30 +139,39 @@ class Op(Generic[P, R], metaclass=_OpType):
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """Which kernel this call would run, and why each other one would not."""
-        explanation = self._selector.explain(arguments := self.bind(*args, **kwargs))
-        if not self._definition.differentiates_reference(arguments):
+        definition, arguments = self._definition, self.bind(*args, **kwargs)
+        definition.require_tensors(arguments)
+        explanation = self._selector.explain(arguments)
+        if definition.differentiates_reference(arguments):
+            reason = "has no backward"
+            because = "the need for a gradient (use torch.no_grad() for inference)"
+        elif definition.subclasses.needs_reference(arguments.values()):
+            reason = "takes only plain tensors"
+            because = "a tensor subclass that does not know this op"
+        else:
             return explanation
-        reasons = {name: "has no backward" for name in self.kernels if name != REFERENCE}
-        because = "the need for a gradient (use torch.no_grad() for inference)"
+        reasons = {name: reason for name in self.kernels if name != REFERENCE}
         return replace(explanation, selected=REFERENCE, decided_by=because, reasons=reasons)
 
     def use(self, kernel: str) -> AbstractContextManager[None]:
-        """Force a kernel on this thread. A call that it cannot serve raises and says why."""
-        return self._selector.use(self._selector.find(kernel, "use()").name)
+        """Within the block, force a kernel in this thread or asyncio task.
+
+        A call that it cannot serve raises RuntimeError and says why.
+
+        Raises:
+            ValueError: If the op has no kernel of this name.
+        """
+        return self._definition.choices.forcing(self._selector.find(kernel, "use()").name)
 
     def _publish(self) -> Any:
         """The op's function, brought up to date with its definition."""
         definition, spec = self._definition, self._definition.spec
         if hasattr(self, "signature") and _bare(self.signature) != _bare(spec.schema.signature):
-            self._selector.registered = {}  # Earlier kernels no longer fit.
+            self._selector.drop(lambda kernel: True)  # They no longer fit.
         elif getattr(self, "reference", spec.function) is not spec.function:
             # A reload: its module will register again those of its kernels that still exist.
             module = innermost(spec.function).__module__
-            self._selector.registered = {
-                name: kernel
-                for name, kernel in self._selector.registered.items()
-                if innermost(kernel.function).__module__ != module
-            }
+            self._selector.drop(lambda kernel: innermost(kernel.function).__module__ == module)
         self.reference, self.signature = spec.function, spec.schema.signature
         self.mutates_args, self.overload = spec.schema.mutated, definition.overload
         methods = {name: getattr(self, name) for name in dir(Op) if not name.startswith("_")}
@@ -228,8 +239,8 @@ def op(
             return map_tensors(lambda tensor: tensor.new_empty(tensor.shape), result)
 
         spec = Spec(reference, schema, fake, contiguous=True, selects=True, tags=as_tags(tags))
-        with _definition.lock:
-            definition = _definition.register(name, spec)
+        with _registry.lock:
+            definition = _registry.register(name, spec)
             published: Op[P, R] = (_ops.get(name) or Op(definition))._publish()
             _ops[name] = published
             return published

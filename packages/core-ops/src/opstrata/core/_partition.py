@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from opstrata.core import _torch
-from opstrata.core._definition import definitions
+from opstrata.core import _torch, _torch_compile
 from opstrata.core._names import DEFAULT_NAMESPACE
+from opstrata.core._registry import definitions
 from opstrata.core._spelling import did_you_mean
 from opstrata.core._torch import OpOverload, OpOverloadPacket
 
@@ -37,7 +37,7 @@ def inductor_partition_rule_context(ops: Iterable[Any] | None) -> Iterator[None]
     if not names:
         yield
         return
-    config = _torch.inductor_config()
+    config = _torch_compile.inductor_config()
     merged = list(dict.fromkeys([*config.custom_should_partition_ops, *names]))
     with config.patch(custom_should_partition_ops=merged, graph_partition=True):
         yield

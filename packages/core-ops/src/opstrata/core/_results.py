@@ -54,6 +54,19 @@ def settle(name: str, schema: Schema, contiguous: bool, result: Any, inputs: Any
             f"{name} is annotated to return {promised} but returned {got!r}; "
             "make the body and its return annotation agree"
         )
+    return unshared(tuple(result) if schema.returns_tuple else result, inputs, contiguous)
+
+
+def is_apart(tensor: Tensor, *others: Tensor | None) -> bool:
+    """Whether it shares memory with none of the others."""
+    for other in others:  # noqa: SIM110 (a generator would double the cost)
+        if other is not None and _torch.shares_storage(tensor, other):
+            return False
+    return True
+
+
+def unshared(result: Any, inputs: Iterable[Any], contiguous: bool) -> Any:
+    """With a copy of each tensor that shares memory with an input or with another result."""
     taken = list(tensors_in(inputs))
 
     def fresh(tensor: Tensor) -> Tensor:
@@ -65,4 +78,4 @@ def settle(name: str, schema: Schema, contiguous: bool, result: Any, inputs: Any
         taken.append(tensor)
         return tensor
 
-    return map_tensors(fresh, tuple(result) if schema.returns_tuple else result)
+    return map_tensors(fresh, result)

@@ -4,7 +4,7 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ _ACCEPTED = "Tensor, int, float, bool, str, torch.dtype, torch.device, or a list
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of an op. `default` is EMPTY if it has none."""
+
     name: str
     type: Type
     default: Any
@@ -29,6 +31,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Schema:
+    """An op's parameters and results. `str()` spells it as torch does, less the op's name."""
+
     signature: inspect.Signature
     parameters: tuple[Parameter, ...]
     results: tuple[Type, ...]
@@ -42,10 +46,34 @@ class Schema:
     def tensors(self) -> tuple[Parameter, ...]:
         return tuple(parameter for parameter in self.parameters if parameter.type.holds_tensors)
 
+    @property
+    def required_tensors(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if parameter.type == Type("Tensor"))
+
+    @property
+    def floats(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if parameter.type.name == "float")
+
+    def with_floats_as_tensors(self) -> "Schema":
+        """With each float a tensor, and each parameter positional and without a default."""
+        parameters = []
+        for parameter in self.parameters:
+            type_ = parameter.type
+            if type_.name == "float":
+                type_ = replace(type_, name="Tensor")
+            parameters.append(replace(parameter, type=type_, default=EMPTY, keyword_only=False))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(p.name, kind) for p in parameters])
+        return replace(self, signature=signature, parameters=tuple(parameters))
+
     def bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
         """A call's arguments by name, with defaults, and each list in its annotated container."""
         given = self.signature.bind(*args, **kwargs).arguments
         return {p.name: _contained(given.get(p.name, p.default), p.type) for p in self.parameters}
+
+    def by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """The same, at a fraction of the cost, for a call that gives every argument."""
+        return dict(zip(self.signature.parameters, args, strict=False), **kwargs)
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `function` as the dispatcher would: by position, but for keyword-only arguments."""
@@ -59,7 +87,8 @@ class Schema:
         defaults_allowed = True
         # Backwards, because a positional default needs one on each later positional parameter.
         for index, p in reversed(list(enumerate(self.parameters))):
-            text = f"{p.type.spelled(f'(a{index}!)' * p.mutated)} {p.name}"
+            alias = f"(a{index}!)" if p.mutated else ""
+            text = f"{p.type.spelled(alias)} {p.name}"
             default = _spelled_default(p) if defaults_allowed else None
             defaults_allowed = default is not None or p.keyword_only
             text += "" if default is None else f"={default}"
@@ -67,7 +96,9 @@ class Schema:
         results = ", ".join(result.spelled() for result in self.results)
         if self.returns_tuple and len(self.results) == 1:
             results = f"({results})"
-        return f"({', '.join(positional + ['*'] * bool(keyword) + keyword)}) -> ({results})"
+        if keyword:
+            keyword.insert(0, "*")
+        return f"({', '.join(positional + keyword)}) -> ({results})"
 
 
 def infer(name: str, function: Callable[..., Any], mutates_args: Iterable[str] | None) -> Schema:

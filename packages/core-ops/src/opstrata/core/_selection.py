@@ -5,21 +5,22 @@ and devices decide, once, and leaves the rest as predicates for each call.
 """
 
 import math
-import threading
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opstrata.core import _codegen, _definition, _settings, _torch
-from opstrata.core._definition import Definition, Function, Steps
+from opstrata.core import _settings
+from opstrata.core._definition import Definition
 from opstrata.core._kernel import REFERENCE, Kernel
+from opstrata.core._origin import Origin, Repeat, origin_of, repeat_of
 from opstrata.core._plugins import load_plugins
+from opstrata.core._preparing import Preparations
 from opstrata.core._profile import Rule
 from opstrata.core._results import settle, tensors_in
+from opstrata.core._routes import Plan, Step
+from opstrata.core._spec import Function
 from opstrata.core._spelling import did_you_mean
 from opstrata.platforms import Platform, get_platform
 
@@ -28,13 +29,21 @@ Arguments = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Explanation:
-    """`selected` is None when a forced kernel cannot serve, so that the call would raise."""
+    """Which kernel a call would run, and why. `str()` gives it as `opstrata explain` does.
+
+    Attributes:
+        op: The op's name.
+        platform: That of the call's tensors.
+        selected: The kernel's name. None if a forced kernel cannot serve, so that the call raises.
+        decided_by: What chose it, such as "priority" or "use()".
+        reasons: Why each other kernel lost, by its name.
+    """
 
     op: str
     platform: Platform
     selected: str | None
     decided_by: str
-    reasons: Mapping[str, str]  # Why each other kernel lost.
+    reasons: Mapping[str, str]
 
     def __str__(self) -> str:
         winner = self.selected or "no kernel"
@@ -46,6 +55,8 @@ class Explanation:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A kernel that a call may run. A forced one raises if it cannot; a profile's has a `rule`."""
+
     kernel: Kernel
     decided_by: str
     forced: bool = False
@@ -53,18 +64,35 @@ class _Candidate:
 
 
 class Selector:
+    """Holds one op's kernels, and chooses among them."""
+
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        self._thread = threading.local()
-        self._in_use: Counter[str] = Counter()
-        self.registered: dict[str, Kernel] = {}
+        self._registered: dict[str, Kernel] = {}
+        self._origins: dict[str, Origin] = {}
+        self._preparations = Preparations()
 
     @property
     def kernels(self) -> dict[str, Kernel]:
+        """From the highest priority to the reference."""
         load_plugins()
-        ranked = sorted(self.registered.values(), key=lambda k: (-k.priority, k.name))
+        ranked = sorted(self._registered.values(), key=lambda each: (-each.priority, each.name))
         reference = Kernel(REFERENCE, self._definition.spec.function, priority=0)
         return {kernel.name: kernel for kernel in (*ranked, reference)}
+
+    def add(self, kernel: Kernel, what: str) -> None:
+        """Raises ValueError if another function has its name. `what` names it in that error."""
+        origin = origin_of(kernel.function)
+        if kernel.name in self._registered:
+            if repeat_of(what, self._origins[kernel.name], origin) == Repeat.OTHER_IMPORT_PATH:
+                return
+        self._origins[kernel.name] = origin
+        self._registered = {**self._registered, kernel.name: kernel}
+        self._definition.forget_plans()
+
+    def drop(self, is_stale: Callable[[Kernel], bool]) -> None:
+        self._registered = {n: each for n, each in self._registered.items() if not is_stale(each)}
+        self._definition.forget_plans()
 
     def find(self, name: str, asked_by: str) -> Kernel:
         kernels = self.kernels
@@ -75,165 +103,155 @@ class Selector:
             )
         return kernels[name]
 
-    @contextmanager
-    def use(self, name: str) -> Iterator[None]:
-        previous, self._thread.forced = self._forced_here(), name
-        self._count_use(name, 1)
-        try:
-            yield
-        finally:
-            self._thread.forced = previous
-            self._count_use(name, -1)
-
-    def plan(self, arguments: Arguments) -> Steps:
+    def plan(self, arguments: Arguments, used: str | None) -> Plan:
+        """For all calls with these dtypes, devices and ranks, where `use()` forces `used`."""
         platform = _platform_of(arguments)
-        steps: list[tuple[Function | None, Function]] = []
-        for name in list(self._in_use):
-            # Plans are shared by all threads, so each `use` becomes a test of the caller.
-            candidate = _Candidate(self.find(name, "use()"), "use()", forced=True)
-            accepts, run = self._step(candidate, arguments, platform)
-            test = "_op_forced() == _op_name" + " and _op_accepts(...)" * (accepts is not None)
-            mine = self._predicate(test, forced=self._forced_here, name=name, accepts=accepts)
-            steps.append((mine, run))
-        served_below = 0  # Every call with fewer tokens has already found a step.
-        for candidate in self._candidates(arguments, platform):
+        steps: list[Step] = []
+        limit = None
+        for candidate in self._candidates(arguments, platform, used):
             kernel, rule = candidate.kernel, candidate.rule
-            if not candidate.forced and kernel._never_serves(arguments, platform):
-                continue
-            accepts, run = self._step(candidate, arguments, platform)
-            if rule is not None:
-                reached = rule.first <= served_below
-                if reached and accepts is None and rule.last is not None:
-                    served_below = rule.last + 1
-                accepts = self._in_range(rule, arguments, accepts, check_first=not reached)
-            steps.append((accepts, run))
-            if accepts is None:
+            can_serve = kernel._never_serves(arguments, platform) is None
+            accepts = self._test(candidate, arguments) if can_serve else None
+            if can_serve and rule is not None:
+                if not steps and accepts is None and self._counts_rows(rule, arguments):
+                    limit = rule.last
+                # Up to the limit, the first step has served already.
+                served = 0 if limit is None or not steps else limit + 1
+                accepts = self._in_range(rule, arguments, accepts, served)
+            if can_serve:
+                steps.append((accepts, self._runner(kernel)))
+                if accepts is None:
+                    break
+            if candidate.forced:
+                steps.append((None, self._refusal(candidate, platform)))
                 break
-        return tuple(steps)
+        return Plan(steps, limit)
 
     def explain(self, arguments: Arguments) -> Explanation:
-        platform, used = _platform_of(arguments), self._forced_here()
-        if used is None:
-            candidates = list(self._candidates(arguments, platform))
-        else:
-            candidates = [_Candidate(self.find(used, "use()"), "use()", forced=True)]
-        for candidate in candidates:  # A call would prepare the first of a profile's that applies.
-            kernel, rule = candidate.kernel, candidate.rule
-            if rule is None:
-                break
-            if self._covers(rule, arguments) and not kernel._never_serves(arguments, platform):
-                if kernel.prepare is not None and kernel.rejects(arguments, platform):
-                    self._definition.spec.schema.apply(kernel.prepare, arguments)
-                if kernel.rejects(arguments, platform) is None:
-                    break
-        rejections = {name: k.rejects(arguments, platform) for name, k in self.kernels.items()}
+        platform = _platform_of(arguments)
+        used = self._definition.choices.current().kernel
         winner = next(
             candidate
-            for candidate in candidates
-            if (candidate.forced or rejections[candidate.kernel.name] is None)
-            and (candidate.rule is None or self._covers(candidate.rule, arguments))
+            for candidate in self._candidates(arguments, platform, used)
+            if candidate.forced or self._would_serve(candidate, arguments, platform)
         )
-        best = winner.kernel
         reasons = {}
         for name, kernel in self.kernels.items():
-            if (rejection := rejections[name]) is not None:
+            if (rejection := kernel.rejects(arguments, platform)) is not None:
                 reasons[name] = rejection
-            elif name == best.name:
-                continue
-            elif winner.forced or winner.rule:
-                reasons[name] = f"could serve, but {best.name} was chosen"
-            elif name == REFERENCE:
-                reasons[name] = "serves only when no other kernel can"
-            elif kernel.priority == best.priority:
-                reasons[name] = "same priority, and later by name"
-            else:
-                reasons[name] = f"priority {kernel.priority:d} is below {best.priority:d}"
-        selected = None if best.name in reasons else best.name
+            elif name != winner.kernel.name:
+                reasons[name] = _why_it_lost(kernel, winner)
+        selected = None if winner.kernel.name in reasons else winner.kernel.name
         return Explanation(self._definition.name, platform, selected, winner.decided_by, reasons)
 
-    def _candidates(self, arguments: Arguments, platform: Platform) -> Iterator[_Candidate]:
+    def _candidates(
+        self, arguments: Arguments, platform: Platform, used: str | None
+    ) -> Iterator[_Candidate]:
+        """In the order in which they are tried."""
         name, kernels = self._definition.name, self.kernels
+        if used is not None:
+            yield _Candidate(self.find(used, "use()"), "use()", forced=True)
         if (forced := _settings.forced_by_environment(name)) is not None:
             variable = _settings.KERNELS_VARIABLE
             yield _Candidate(self.find(forced, variable), variable, forced=True)
         profile = _settings.active_profile()
         if profile is not None and profile.suits(platform):
             for rule in profile.rules:
-                mine = rule.op == name and profile.kernel_exists(rule, kernels)
-                if mine and rule.matches(arguments):
+                is_mine = rule.op == name and profile.kernel_exists(rule, kernels)
+                if is_mine and rule.matches(arguments):
                     decided_by = f"the profile {profile.path} ({rule})"
                     yield _Candidate(kernels[rule.kernel], decided_by, rule=rule)
         for kernel in kernels.values():
             yield _Candidate(kernel, "priority")
 
-    def _step(
-        self, candidate: _Candidate, arguments: Arguments, platform: Platform
-    ) -> tuple[Function | None, Function]:
-        definition, kernel = self._definition, candidate.kernel
-        spec = definition.spec
+    def _would_serve(self, candidate: _Candidate, arguments: Arguments, platform: Platform) -> bool:
+        """By the very test that a plan would hold."""
+        if candidate.kernel._never_serves(arguments, platform):
+            return False
+        accepts = self._test(candidate, arguments)
+        if candidate.rule is not None:
+            accepts = self._in_range(candidate.rule, arguments, accepts, served=0)
+        return accepts is None or bool(self._definition.spec.schema.apply(accepts, arguments))
+
+    def _test(self, candidate: _Candidate, arguments: Arguments) -> Function | None:
+        """What is left to ask of each call, once its dtypes and devices suit the kernel."""
+        kernel, schema = candidate.kernel, self._definition.spec.schema
         accepts = kernel.when
         if kernel._reads_shapes(arguments):
-            named = ", ".join(f"{p.name!r}: {p.name}" for p in spec.schema.parameters)
-            test = f"_op_wrong({{{named}}}) is None" + " and _op_when(...)" * (accepts is not None)
-            accepts = self._predicate(test, wrong=kernel._wrong_format, when=accepts)
-        if candidate.rule is not None and kernel.prepare is not None and accepts is not None:
-            test = "_op_accepts(...) or (_op_prepare(...), _op_accepts(...))[1]"
-            accepts = self._predicate(test, accepts=accepts, prepare=kernel.prepare)
 
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise RuntimeError(
-                f"{definition.name}: {candidate.decided_by} forces the kernel {kernel.name!r}, "
-                f"which cannot serve this call: "
-                f"{kernel.rejects(spec.schema.bind(args, kwargs), platform)}"
-            )
+            def accepts(*args: Any, **kwargs: Any) -> object:
+                if kernel._wrong_format(schema.by_name(args, kwargs)) is not None:
+                    return False
+                return kernel.when is None or kernel.when(*args, **kwargs)
 
-        if candidate.forced and kernel._never_serves(arguments, platform):
-            return None, refuse
-        if candidate.forced and accepts is not None:
-            test = "_op_accepts(...) or _op_refuse(...)"
-            accepts = self._predicate(test, accepts=accepts, refuse=refuse)
+        if candidate.rule is None or kernel.prepare is None or accepts is None:
+            return accepts
+        return self._preparations.preparing(kernel, accepts)
+
+    def _runner(self, kernel: Kernel) -> Function:
+        definition = self._definition
+        if kernel.name != REFERENCE:
+            return definition.watched(kernel.function)
+        spec = definition.spec
 
         def reference(*args: Any, **kwargs: Any) -> Any:
-            # Plain torch code returns views freely, so its results get the thorough check.
+            # Plain torch code returns views freely, which no watcher should hold against it.
             result, inputs = spec.function(*args, **kwargs), (*args, *kwargs.values())
             return settle(definition.name, spec.schema, spec.contiguous, result, inputs)
 
-        return accepts, definition.watched(
-            reference if kernel.name == REFERENCE else kernel.function
-        )
+        return definition.watched(reference)
+
+    def _refusal(self, candidate: _Candidate, platform: Platform) -> Function:
+        definition, kernel = self._definition, candidate.kernel
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            reason = kernel.rejects(definition.spec.schema.bind(args, kwargs), platform)
+            raise RuntimeError(
+                f"{definition.name}: {candidate.decided_by} forces the kernel {kernel.name!r}, "
+                f"which cannot serve this call: {reason}"
+            )
+
+        return refuse
+
+    def _counts_rows(self, rule: Rule, arguments: Arguments) -> bool:
+        """Whether the rule starts at no tokens, and a token is a row of the op's first tensor."""
+        first = self._definition.spec.schema.tensors[0].name if rule.argument else None
+        if first is None or rule.argument != first or rule.first > 0:
+            return False
+        return bool(arguments[first].dim() - rule.row_dims == 1)
 
     def _in_range(
-        self, rule: Rule, arguments: Arguments, accepts: Function | None, *, check_first: bool
+        self, rule: Rule, arguments: Arguments, accepts: Function | None, served: int
     ) -> Function | None:
-        if rule.argument is None or not (check_first or rule.last is not None):
-            return accepts
-        # `matches` has shown that the argument is one of the op's parameters, and so safe to spell.
-        leading = max(arguments[rule.argument].dim() - rule.row_dims, 0)
+        """`accepts`, for the rule's token counts. No call with fewer than `served` is asked."""
         name = rule.argument
-        test = f"_op_size({name})" if leading == 1 else f"_op_prod({name}.shape[:{leading}])"
-        test = f"{rule.first:d} <= {test}" if check_first else test
-        test += "" if rule.last is None else f" <= {rule.last:d}"
-        test += " and _op_accepts(...)" * (accepts is not None)
-        predicate = self._predicate(test, size=_torch.leading_size, prod=math.prod, accepts=accepts)
-        if test == f"_op_size({self._definition.spec.schema.tensors[0].name}) <= {rule.last}":
-            vars(predicate)["_opstrata_at_most"] = rule.last  # The shortcut tests this inline.
-        return predicate
+        if name is None or (rule.first <= served and rule.last is None):
+            return accepts
+        position, leading = (
+            list(arguments).index(name),
+            max(arguments[name].dim() - rule.row_dims, 0),
+        )
+        first, last = rule.first, math.inf if rule.last is None else rule.last
 
-    def _covers(self, rule: Rule, arguments: Arguments) -> bool:
-        test = self._in_range(rule, arguments, None, check_first=True)
-        return test is None or bool(self._definition.spec.schema.apply(test, arguments))
+        def in_range(*args: Any, **kwargs: Any) -> object:
+            counted = args[position] if position < len(args) else kwargs[name]
+            if not first <= math.prod(counted.shape[:leading]) <= last:
+                return False
+            return accepts is None or accepts(*args, **kwargs)
 
-    def _predicate(self, expression: str, /, **names: Any) -> Function:
-        definition = self._definition
-        return _codegen.predicate(definition.name, definition.spec.schema, expression, names)
+        return in_range
 
-    def _forced_here(self) -> str | None:
-        return getattr(self._thread, "forced", None)
 
-    def _count_use(self, name: str, change: int) -> None:
-        with _definition.lock:
-            self._in_use = self._in_use + Counter({name: change})
-            self._definition.forget_plans()
+def _why_it_lost(kernel: Kernel, winner: _Candidate) -> str:
+    """For a kernel that could have served."""
+    best = winner.kernel
+    if winner.forced or winner.rule:
+        return f"could serve, but {best.name} was chosen"
+    if kernel.name == REFERENCE:
+        return "serves only when no other kernel can"
+    if kernel.priority == best.priority:
+        return "same priority, and later by name"
+    return f"priority {kernel.priority:d} is below {best.priority:d}"
 
 
 def _platform_of(arguments: Arguments) -> Platform:

@@ -2,7 +2,7 @@
 
 import os
 
-from opstrata.core import _definition
+from opstrata.core import _registry
 from opstrata.core._names import DEFAULT_NAMESPACE
 from opstrata.core._profile import Profile, read_profile
 from opstrata.core._spelling import warn_of_typos
@@ -23,7 +23,7 @@ def forced_by_environment(op_name: str) -> str | None:
         if not name or not kernel:
             raise ValueError(f"{KERNELS_VARIABLE}: write {item!r} as namespace::op=kernel")
         forced[name if "::" in name else f"{DEFAULT_NAMESPACE}::{name}"] = kernel
-    warn_of_typos(KERNELS_VARIABLE, forced, list(_definition.definitions))
+    warn_of_typos(KERNELS_VARIABLE, forced, list(_registry.definitions))
     return forced.get(op_name)
 
 
@@ -36,4 +36,4 @@ def active_profile() -> Profile | None:
 
 def set_profile(profile: Profile | None) -> None:
     _profiles[:] = [profile]
-    _definition.forget_plans()
+    _registry.forget_plans()

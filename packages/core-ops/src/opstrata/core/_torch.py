@@ -1,76 +1,164 @@
-"""Every private torch name that this package uses, with the reason for it.
+"""Every private name of torch's dispatcher that this package uses, with the reason for it.
 
-A name that a release of torch lacks is None here, and its user takes a slower, safe route.
+A release of torch may lack a name, or may have changed what it does. So each is tried before it is
+trusted, and one that fails gives way to a slower, safe route. The compiler's names are in
+`_torch_compile.py`.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket  # What torch.ops holds; no public name.
+from torch.overrides import TorchFunctionMode
 
 __all__ = ["OpOverload", "OpOverloadPacket"]
 
 
-def _find(path: str) -> Any:
+def find(path: str) -> Any:
+    """`torch.<path>`, or None if there is no such thing."""
     found: Any = torch
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
 
 
+def _holds(test: Callable[..., object], *arguments: Any) -> bool:
+    try:
+        with torch.inference_mode(False):
+            return bool(test(*arguments))
+    except Exception:
+        return False
+
+
+def _tried(path: str, test: Callable[[Any], object]) -> Any:
+    """`torch.<path>` if it passes the test, and else None."""
+    found = find(path)
+    return found if found is not None and _holds(test, found) else None
+
+
+def _sample(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _sees_function_modes(is_active: Callable[[], bool]) -> bool:
+    with TorchFunctionMode():
+        return is_active() is True
+
+
+def _bumps(bump: Callable[[tuple[Tensor]], None]) -> bool:
+    tensor = _sample(1)
+    bump((tensor,))
+    return tensor._version == 1
+
+
+def _sees_views(shares: Callable[[Tensor, Tensor], bool]) -> bool:
+    tensor = _sample(2)
+    return shares(tensor, tensor[1:]) is True and shares(tensor, _sample(2)) is False
+
+
+def _counts_users(users: Callable[[int], int]) -> bool:
+    known = _sample(1)
+    if _storage_address(known) != known.untyped_storage()._cdata:  # `users` would follow it.
+        return False
+    tensor = _sample(2)
+    alone = users(_storage_address(tensor))
+    view = tensor[1:]
+    return (alone, users(_storage_address(view))) == (1, 2)
+
+
 # One call checks type, dispatch keys, dtype, device, rank and requires_grad of several tensors.
-_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+_TensorGuards = find("_C._dynamo.guards.TensorGuards")
 # What those guards cannot see.
-function_mode_active = _find("_C._is_torch_function_mode_enabled")
-profiler_active = _find("_C._autograd._profiler_enabled")
+function_mode_active = _tried("_C._is_torch_function_mode_enabled", _sees_function_modes)
+profiler = torch.autograd.profiler  # Its _is_profiler_enabled is what Inductor's code reads too.
+_knows_profiler = isinstance(getattr(profiler, "_is_profiler_enabled", None), bool)
 forward_ad = torch.autograd.forward_ad  # Its _current_level is -1 outside forward-mode AD.
+_knows_forward_ad = isinstance(getattr(forward_ad, "_current_level", None), int)
 # To work out whether the dispatcher would do anything but call the kernel.
-_keys_of = _find("_C._dispatch_keys")
-_included = _find("_C._dispatch_tls_local_include_set")
-_excluded = _find("_C._dispatch_tls_local_exclude_set")
-_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
-_KeySet = _find("_C.DispatchKeySet")
-_Key = _find("_C.DispatchKey")
+_keys_of = find("_C._dispatch_keys")
+_included = find("_C._dispatch_tls_local_include_set")
+_excluded = find("_C._dispatch_tls_local_exclude_set")
+_KeySet = find("_C.DispatchKeySet")
+_Key = find("_C.DispatchKey")
+_has_kernel = _tried(
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    lambda has: has("aten::empty.memory_format", "CPU") and not has("aten::linear", "CPU"),
+)
 # To hand a call on from an autograd kernel.
-_after_autograd = _find("_C._after_autograd_keyset")
-_below_autograd = _find("_C._AutoDispatchBelowAutograd")
+_after_autograd = _tried(
+    "_C._after_autograd_keyset", lambda keys: keys.has(_Key.CPU) and not keys.has(_Key.AutogradCPU)
+)
+_below_autograd = find("_C._AutoDispatchBelowAutograd")
 # To learn whether a schema can spell a default value.
-_parse_schema = _find("_C.parse_schema")
+_parse_schema = _tried("_C.parse_schema", lambda parse: parse("a::b() -> ()"))
 
 # The public function costs twice as much.
-bump_versions = _find("_C._increment_version") or torch.autograd.graph.increment_version
+bump_versions = _tried("_C._increment_version", _bumps) or torch.autograd.graph.increment_version
 # `len(tensor)` goes through Python, and `tensor.shape[0]` builds a tuple.
-leading_size = _find("_C.TensorBase.__len__") or len
+leading_size = _tried("_C.TensorBase.__len__", lambda size: size(_sample(3, 1)) == 3) or len
 # Safe on tensors that have no storage, unlike the fallback.
-shares_storage: Callable[[Tensor, Tensor], bool] = _find("_C._is_alias_of") or (
+shares_storage: Callable[[Tensor, Tensor], bool] = _tried("_C._is_alias_of", _sees_views) or (
     lambda a, b: a.untyped_storage() is b.untyped_storage()
 )
+# `storage_users(storage_address(tensor))` is 1 only if no other tensor shares its memory.
+_storage_address = find("_C._storage_address")
+storage_users = _tried("_C._storage_Use_Count", _counts_users)
+storage_address = _storage_address
+if storage_users is None:
+    storage_address, storage_users = id, lambda address: None
 
-SHORTCUT_AVAILABLE = hasattr(forward_ad, "_current_level") and all(
-    (
-        *(_TensorGuards, function_mode_active, profiler_active, _has_kernel),
-        *(_keys_of, _included, _excluded, _KeySet, _Key),
-    )
-)
+SHORTCUT_AVAILABLE = all((_knows_forward_ad, _knows_profiler, function_mode_active, _has_kernel))
 
 
 def forward_ad_active() -> bool:
-    return getattr(forward_ad, "_current_level", -1) >= 0
+    return _knows_forward_ad and forward_ad._current_level >= 0
 
 
-def guard_on(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A check that passes for tensors like these, of any size, in today's dispatch state."""
+def guard_on(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A check that passes for tensors like these, of any size, in today's dispatch state.
+
+    Call it only in a state for which `plain_backend` has answered.
+    """
+    return _guard_on(tensors) if _guards_work() else None
+
+
+def _guard_on(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     free = [[None] * tensor.dim() for tensor in tensors]
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free)
     return guards.check  # type: ignore[no-any-return]
 
 
+@functools.cache
+def _guards_work() -> bool:
+    def tells_tensors_apart() -> bool:
+        tensor = _sample(2, 3)
+        check = _guard_on([tensor])
+        others = (
+            tensor.int(),
+            tensor[0],
+            tensor.to("meta"),
+            tensor.clone().requires_grad_(),
+            torch.nn.Parameter(tensor, requires_grad=False),
+            torch._neg_view(tensor),
+            None,
+        )
+        with torch.inference_mode():
+            ignores_the_mode = check(tensor)
+        return check(_sample(5, 4).T) is True and not any([ignores_the_mode, *map(check, others)])
+
+    return _holds(tells_tensors_apart)
+
+
 def plain_backend(tensor: Tensor) -> str | None:
     """The tensor's backend key, if no mode, transform or view would act before the kernel."""
+    return _plain_backend(tensor) if _keys_work else None
+
+
+def _plain_backend(tensor: Tensor) -> str | None:
     return _backend_alone((_keys_of(tensor) | _included()) - _excluded())
 
 
@@ -88,19 +176,59 @@ def _backend_alone(keys: Any) -> str | None:
     return _backends[bits]
 
 
+def _tells_backends_apart() -> bool:
+    tensor = _sample(1)
+    with torch._C._IncludeDispatchKeyGuard(_Key.Python):  # As a dispatch mode does.
+        under_a_mode = _plain_backend(tensor)
+    others = under_a_mode, _plain_backend(torch._neg_view(tensor))
+    return _plain_backend(tensor) == "CPU" and others == (None, None)
+
+
+_keys_work = _holds(_tells_backends_apart)
+
+
 def has_kernel(name: str, key: str) -> bool:
     return _has_kernel is not None and bool(_has_kernel(name, key))
 
 
-def skip_autograd(overload: OpOverload, keys: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
-    """Continue a call below autograd; straight in `kernel` when nothing else lies between."""
-    backend = _backend_alone(keys) if SHORTCUT_AVAILABLE else None
-    if kernel is not None and backend is not None and not has_kernel(overload.name(), backend):
-        return kernel(*args, **kwargs)
+def backend_below_autograd(keys: Any) -> str | None:
+    """In an autograd kernel: the backend, if nothing else lies between."""
+    return _backend_alone(keys) if _keys_work and _has_kernel is not None else None
+
+
+def call_below_autograd(overload: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    """In an autograd kernel: hand the call on."""
     if _after_autograd is not None:
         return overload.redispatch(keys & _after_autograd, *args, **kwargs)
     with _below_autograd():
         return overload(*args, **kwargs)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that handles ops itself, other than the tracers' own."""
+    kind = type(tensor)
+    if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return not kind.__module__.startswith("torch._subclasses.")
+
+
+def after_each_impl(listener: Callable[[str, Callable[..., Any], str], None]) -> None:
+    """Call `listener(op's name, kernel, dispatch key)` whenever `Library.impl` registers a kernel.
+
+    torch has no such hook, and asking it on each call would cost more than the call does.
+    """
+    register: Any = torch.library.Library.impl
+
+    @functools.wraps(register)
+    def impl(
+        library: Any, op_name: Any, fn: Any, dispatch_key: str = "", *args: Any, **kwargs: Any
+    ) -> Any:
+        result = register(library, op_name, fn, dispatch_key, *args, **kwargs)
+        name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
+        listener(f"{library.ns}::{name}", fn, dispatch_key or library.dispatch_key)
+        return result
+
+    torch.library.Library.impl = impl  # type: ignore[method-assign, assignment]
 
 
 def schema_parses(text: str) -> bool:
@@ -120,7 +248,7 @@ def redirect(stale: OpOverload, current: OpOverload) -> None:
     stale._op = stale.overloadpacket._op = current
 
 
-def forget_routes(overload: OpOverload | None) -> None:
+def forget_dispatch_cache(overload: OpOverload | None) -> None:
     """Tracing remembers which kernel each key led to, and would miss one registered later."""
     getattr(overload, "_dispatch_cache", {}).clear()
 
@@ -131,40 +259,6 @@ def forget_parameters(function: Callable[..., Any]) -> None:
     getattr(functions, "_spec_cache", {}).pop(function, None)
 
 
-def constant_under_dynamo(function: Callable[[], None]) -> Callable[[], None]:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def tracing_context() -> object | None:
-    """The compilation that this thread is in, if any."""
-    current = _find("_guards.TracingContext.try_get")
-    return None if current is None else current()
-
-
-def dynamo_is_tracing() -> bool:
-    """Whether a fake was called by Dynamo, which runs even when the disk cache will hit."""
-    current = _find("_dynamo.utils.get_current_node")
-    return current is not None and current() is not None
-
-
-@cache
-def inductor_config() -> Any:
-    """Holds the list of ops to partition at, and a free-form entry of the disk caches' key."""
-    import torch._inductor.config
-
-    return torch._inductor.config
-
-
-def fake_mode() -> Any:
-    """Runs a fake on tensors that keep their device, with room for data-dependent sizes."""
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
-
-
 def op_names() -> list[str]:
     """Every op that the dispatcher knows, for suggestions."""
-    return list((_find("_C._dispatch_get_all_op_names") or list)())
+    return list((find("_C._dispatch_get_all_op_names") or list)())

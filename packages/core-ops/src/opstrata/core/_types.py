@@ -42,7 +42,7 @@ class Type:
 
     def spelled(self, alias: str = "") -> str:
         text = self.name + alias if self.element is None else self.element.spelled(alias) + "[]"
-        return text + "?" * self.optional
+        return f"{text}?" if self.optional else text
 
     @property
     def holds_tensors(self) -> bool:

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from opstrata.core import _definition
+from opstrata.core import _registry
 from opstrata.core._definition import Definition, Watcher
 
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
-    with _definition.lock:
-        _definition.watchers.append(watcher)
-        _definition.forget_plans()
+    with _registry.lock:
+        _registry.watchers.append(watcher)
+        _registry.forget_plans()
     try:
         yield
     finally:
-        with _definition.lock:
-            _definition.watchers.remove(watcher)
-            _definition.forget_plans()
+        with _registry.lock:
+            _registry.watchers.remove(watcher)
+            _registry.forget_plans()
 
 
 @contextmanager

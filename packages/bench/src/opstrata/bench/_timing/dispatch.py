@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opstrata.bench._timing.interleaved import Sampler, rounds
-from opstrata.core import Priority, direct_register_custom_op, op, register_custom_op
+from opstrata.core import Op, Priority, direct_register_custom_op, op, register_custom_op
 from opstrata.platforms import Requirement
 from opstrata.signatures import format_signatures
 
@@ -38,7 +39,7 @@ def measure_dispatch() -> list[DispatchCost]:
     for form, (_, routes) in _routes().items():
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
-                samples = rounds([_sampler(route) for route in routes.values()], seconds_each=0.2)
+                samples = rounds([make() for make in routes.values()], seconds_each=0.2)
             for route, own in zip(routes, samples, strict=True):
                 ratio = statistics.median(a / b for a, b in zip(own, samples[0], strict=True))
                 costs.append(
@@ -47,14 +48,42 @@ def measure_dispatch() -> list[DispatchCost]:
     return costs
 
 
-def _sampler(route: Callable[..., Any]) -> Sampler:
-    a, b, c = (torch.empty(4, device="cpu") for _ in range(3))
+def _tensors(dtype: torch.dtype = torch.float32, rank: int = 1) -> list[Tensor]:
+    return [torch.empty([4] * rank, dtype=dtype, device="cpu") for _ in range(3)]
+
+
+def _sampler(
+    route: Callable[..., Any],
+    block: Callable[[], AbstractContextManager[object]] = nullcontext,
+    is_repeated: bool = False,
+) -> Sampler:
+    """Times calls inside `block`. With `is_repeated`, one tensor is passed twice."""
+    a, b, c = _tensors()
+    if is_repeated:
+        b = a
+
+    def sample() -> float:
+        with block():
+            start = time.perf_counter_ns()
+            for _ in repeat(None, _CALLS):
+                route(a, b, c, 0.5)
+            return (time.perf_counter_ns() - start) / _CALLS
+
+    sample()
+    return sample
+
+
+def _sampler_of_many_layouts(route: Callable[..., Any]) -> Sampler:
+    """Each call has another dtype or rank than the last, twenty in all."""
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    layouts = [_tensors(dtype, rank) for dtype in dtypes for rank in range(5)]
+    calls = layouts * (_CALLS // len(layouts))
 
     def sample() -> float:
         start = time.perf_counter_ns()
-        for _ in repeat(None, _CALLS):
+        for a, b, c in calls:
             route(a, b, c, 0.5)
-        return (time.perf_counter_ns() - start) / _CALLS
+        return (time.perf_counter_ns() - start) / len(calls)
 
     sample()
     return sample
@@ -69,26 +98,24 @@ def _in_place(a: Tensor, b: Tensor, c: Tensor, factor: float) -> None:
 
 
 @cache
-def _routes() -> dict[str, tuple[object, dict[str, Callable[..., Any]]]]:
+def _routes() -> dict[str, tuple[object, dict[str, Callable[[], Sampler]]]]:
     return {"returning": _register(_returning, []), "in place": _register(_in_place, ["a"])}
 
 
 def _register(
     body: Callable[..., Any], mutated: list[str]
-) -> tuple[object, dict[str, Callable[..., Any]]]:
-    """The routes to `body`, and the library that must outlive them."""
+) -> tuple[object, dict[str, Callable[[], Sampler]]]:
+    """The library that must outlive the routes to `body`, and what makes a sampler for each."""
     name, ops = body.__name__, getattr(torch.ops, _NAMESPACE)
     library = torch.library.Library(_NAMESPACE, "FRAGMENT")
     library.define(f"library{name}{torch.library.infer_schema(body, mutates_args=mutated)}")
     library.impl(f"library{name}", body, "CPU")
 
-    selecting = op(f"{_NAMESPACE}::selecting{name}", mutates_args=mutated)(body)
-    half, single = (
-        format_signatures(["a", "b", "c"], "dense", d) for d in (torch.half, torch.float)
+    # An op for each row, so that no row finds the guards of another in its way.
+    selecting, repeated, varied = (
+        _with_kernels(f"{row}{name}", body, mutated) for row in ("selecting", "repeated", "varied")
     )
-    selecting.kernel("gpu", platform=Requirement("cuda"), priority=Priority.SPECIALIZED)(body)
-    selecting.kernel("half", formats=half, priority=Priority.PERFORMANT)(body)
-    selecting.kernel("single", formats=single, platform=Requirement("cpu"))(body)
+    varied.kernel("any", priority=1)(body)
     wrapped = register_custom_op(
         body,
         op_name=f"{_NAMESPACE}::wrapped{name}",
@@ -98,10 +125,24 @@ def _register(
     direct_register_custom_op(f"{_NAMESPACE}::direct{name}", body, mutated)
     custom = torch.library.custom_op(f"{_NAMESPACE}::custom{name}", body, mutates_args=mutated)
     return library, {
-        BASELINE: getattr(ops, f"library{name}").default,
-        "@op with three kernels": selecting,
-        "register_custom_op": wrapped,
-        "direct_register_custom_op": getattr(ops, f"direct{name}").default,
-        "torch.library.custom_op": custom,
-        "a plain call": body,
+        BASELINE: partial(_sampler, getattr(ops, f"library{name}").default),
+        "@op with three kernels": partial(_sampler, selecting),
+        "@op inside use()": partial(_sampler, selecting, partial(selecting.use, "single")),
+        "@op, one tensor twice": partial(_sampler, repeated, is_repeated=True),
+        "@op, 20 dtypes and ranks": partial(_sampler_of_many_layouts, varied),
+        "register_custom_op": partial(_sampler, wrapped),
+        "direct_register_custom_op": partial(_sampler, getattr(ops, f"direct{name}").default),
+        "torch.library.custom_op": partial(_sampler, custom),
+        "a plain call": partial(_sampler, body),
     }
+
+
+def _with_kernels(name: str, body: Callable[..., Any], mutated: list[str]) -> Op[..., Any]:
+    selecting = op(f"{_NAMESPACE}::{name}", mutates_args=mutated)(body)
+    half, single = (
+        format_signatures(["a", "b", "c"], "dense", d) for d in (torch.half, torch.float)
+    )
+    selecting.kernel("gpu", platform=Requirement("cuda"), priority=Priority.SPECIALIZED)(body)
+    selecting.kernel("half", formats=half, priority=Priority.PERFORMANT)(body)
+    selecting.kernel("single", formats=single, platform=Requirement("cpu"))(body)
+    return selecting
