@@ -55,7 +55,7 @@ def test_rocm_presents_itself_as_cuda_and_is_reported_as_hip(machine):
         ({ROCR: ""}, []),
         ({HIP: "2,0,-1,1"}, ["W7900", "MI300X"]),
         ({CUDA: "1"}, ["MI210"]),
-        ({"GPU_DEVICE_ORDINAL": "0,2"}, ["MI300X", "W7900"]),
+        ({"GPU_DEVICE_ORDINAL": "0,2"}, ["MI300X", "MI210", "W7900"]),
         ({HIP: "2", CUDA: "1"}, ["W7900"]),
         ({ROCR: "1,GPU-DEADBEEF0000000A"}, ["MI210", "W7900"]),
         ({ROCR: "2,1", HIP: "1"}, ["MI210"]),

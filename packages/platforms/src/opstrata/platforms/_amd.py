@@ -10,7 +10,8 @@ from opstrata.platforms._platform import Platform
 from opstrata.platforms._visibility import visible_indices
 
 # ROCr filters first. HIP then picks from what is left, by the first of its variables that is set.
-_HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+# AMD's manual lists GPU_DEVICE_ORDINAL too, but its runtime reads that only for OpenCL.
+_HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 VARIABLES = ("ROCR_VISIBLE_DEVICES", *_HIP_VARIABLES)
 
 _ROOT = Path("/")
