@@ -48,6 +48,18 @@ def test_named_devices_have_their_published_facts(
         (Requirement("cuda", min_arch=(9, 0)), "b200", None),
         (Requirement(("cuda", "hip"), features={"bf16"}), "mi300x", None),
         (Requirement("hip", min_arch=(9, 4), features={"fp8_fnuz"}), "mi300x", None),
+        (Requirement("cuda", min_arch=(9, 0), max_arch=(9, 0)), "h100", None),
+        (Requirement("cuda", max_arch=(9, 0)), "a100", None),
+        (
+            Requirement("cuda", min_arch=(9, 0), max_arch=(9, 0)),
+            "b200",
+            "needs sm_90 or lower, and NVIDIA B200 is sm_100",
+        ),
+        (
+            Requirement("cuda", max_arch=(9, 0)),
+            "cuda",
+            "needs sm_90 or lower, and cuda is of unknown architecture",
+        ),
         (Requirement("cuda"), "mi300x", "needs cuda, and this is hip"),
         (Requirement(("hip", "cuda")), "cpu", "needs cuda or hip, and this is cpu"),
         (Requirement("cuda", (8, 9)), "a100", "needs sm_89 or higher, and NVIDIA A100 is sm_80"),
@@ -75,6 +87,16 @@ def test_a_requirement_gives_its_reason(requirement, platform, reason):
 def test_a_requirement_is_a_value_that_prints():
     assert len({Requirement(["hip", "cuda"]), Requirement(("cuda", "hip"))}) == 1
     assert str(Requirement("cuda", (9, 0), {"fp8"})) == "cuda sm_90+ with fp8"
+    assert str(Requirement("cuda", (9, 0), max_arch=(9, 0))) == "cuda sm_90"
+    assert str(Requirement("cuda", (8, 0), max_arch=(9, 0))) == "cuda sm_80 to sm_90"
+    assert str(Requirement("hip", max_arch=(9, 4))) == "hip up to gfx94x"
+    assert Requirement("cuda", max_arch=(9, 0)) != Requirement("cuda")
+
+
+def test_a_requirement_pickled_without_max_arch_has_no_upper_limit():
+    saved = Requirement("cuda", (9, 0))
+    del vars(saved)["max_arch"]
+    assert pickle.loads(pickle.dumps(saved)).rejects(named("b200")) is None
 
 
 @pytest.mark.parametrize(
@@ -85,6 +107,8 @@ def test_a_requirement_is_a_value_that_prints():
         (lambda: Requirement(("cuda", "hpi")), "did you mean 'hip'"),
         (lambda: Requirement(()), "at least one kind"),
         (lambda: Requirement("cuda", min_arch=90), r"min_arch must be \(major, minor\)"),
+        (lambda: Requirement("cuda", max_arch=90), r"max_arch must be \(major, minor\)"),
+        (lambda: Requirement("cuda", (9, 0), max_arch=(8, 9)), "is below min_arch"),
         (lambda: Requirement("cuda", features="fp8"), "set of names"),
     ],
 )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
+
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -14,3 +16,9 @@ def constant_under_compile(function: F) -> F:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_under_compile
+def plugin_device_type() -> str:
+    """The name that an out-of-tree backend gave to torch's PrivateUse1. No public call tells it."""
+    return torch._C._get_privateuse1_backend_name()
