@@ -4,7 +4,17 @@ import pickle
 import pytest
 import torch
 
-from opstrata.signatures import ScaleFormat, TensorFormat, format_signature, format_signatures
+from opstrata.signatures import (
+    MXFP8_BLOCK_SCALE,
+    ScaleFormat,
+    TensorFormat,
+    dense_tensor_format,
+    dequantize,
+    format_signature,
+    format_signatures,
+    quantize,
+    tensor_format,
+)
 
 E4M3, F32 = torch.float8_e4m3fn, torch.float32
 HALF, BF16 = TensorFormat(torch.float16), TensorFormat(torch.bfloat16)
@@ -59,7 +69,14 @@ def test_a_standard_format_knows_its_scale(name, dtype, scale_dtype, block):
             ValueError,
             r"block_shape \(16,\)",
         ),
-        (format_signature, ValueError, "at least one role"),
+        (lambda: format_signatures((), "dense", F32), ValueError, "roles is empty"),
+        (lambda: format_signatures("x", "dense", F32) | {F32}, TypeError, "lists of signatures"),
+        (
+            lambda: format_signatures("x", "dense", F32) | format_signature(x=HALF),
+            TypeError,
+            "lists of signatures",
+        ),
+        (lambda: tensor_format("mxfp8", E4M3, scale=fp8("tensor").scale), ValueError, "e8m0"),
         (lambda: format_signature(x=F32), TypeError, "role x must be a TensorFormat"),
         (lambda: format_signatures("x", "dense", set()), ValueError, "empty"),
     ],
@@ -88,6 +105,37 @@ def test_there_is_one_signature_for_each_dtype_in_a_fixed_order():
     assert format_signatures("weight", "scaled-fp8", E4M3, scale=ScaleFormat(F32, "tensor")) == (
         format_signature(weight=fp8("tensor")),
     )
+
+
+def test_signatures_are_joined_in_a_fixed_order_without_repeats():
+    half, bf16, single = (format_signature(x=each) for each in (HALF, BF16, TensorFormat(F32)))
+    halves = format_signatures("x", "dense", {torch.float16, torch.bfloat16})
+    assert halves | format_signatures("x", "dense", {F32, torch.float16}) == (bf16, half, single)
+    assert frozenset({single, half}) | halves | [bf16] == (half, single, bf16)
+
+
+def test_a_signature_with_no_roles_accepts_every_call():
+    assert format_signature().rejects({"x": meta(1)}) is None
+    assert str(format_signature()) == "any format"
+
+
+def test_tokenspeeds_spellings_give_the_same_formats():
+    assert dense_tensor_format(torch.float16) == tensor_format("dense", torch.float16) == HALF
+    assert tensor_format("mxfp8", E4M3, scale=MXFP8_BLOCK_SCALE) == TensorFormat(E4M3, "mxfp8")
+    tiles = fp8("block", (128, 128))
+    assert tensor_format("mxfp8", E4M3, scale=tiles.scale) == tiles
+    assert format_signatures("a", "mxfp8", E4M3, scale=tiles.scale) == (format_signature(a=tiles),)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(torch.uint8, [0x40, 0x30]), (F32, [2.0, 0.5])])
+def test_an_nvfp4_scale_may_be_stored_as_its_bits_or_as_float32(dtype, stored):
+    nvfp4 = tensor_format("nvfp4", torch.uint8, scale=ScaleFormat(dtype, "block", (16,)))
+    values = torch.tensor([12.0, -3.0, float("inf")]).repeat_interleave(16)
+    data, scale = quantize(values, nvfp4)
+    assert (scale.dtype, scale[:2].tolist()) == (dtype, stored)
+    back = dequantize(data, scale, nvfp4)
+    assert torch.equal(back[:32], values[:32])
+    assert back[32:].isnan().all()
 
 
 def test_dtypes_alone_decide_only_for_dense_roles():

@@ -1,6 +1,12 @@
 """Tensor formats, input generators and shapes for torch kernels."""
 
-from opstrata.signatures._formats import ScaleFormat, TensorFormat
+from opstrata.signatures._formats import (
+    MXFP8_BLOCK_SCALE,
+    ScaleFormat,
+    TensorFormat,
+    dense_tensor_format,
+    tensor_format,
+)
 from opstrata.signatures._generators import (
     Cost,
     InputGenerator,
@@ -17,11 +23,13 @@ from opstrata.signatures._shapes import (
 from opstrata.signatures._signature import FormatSignature, format_signature, format_signatures
 
 __all__ = [
+    "MXFP8_BLOCK_SCALE",
     "Cost",
     "FormatSignature",
     "InputGenerator",
     "ScaleFormat",
     "TensorFormat",
+    "dense_tensor_format",
     "dequantize",
     "format_signature",
     "format_signatures",
@@ -32,4 +40,5 @@ __all__ = [
     "set_benchmark_shapes",
     "set_input_generator",
     "set_standard_shapes",
+    "tensor_format",
 ]

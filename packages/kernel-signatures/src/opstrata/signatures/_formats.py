@@ -24,7 +24,7 @@ _SCALED = {
     "scaled-fp8": _Rules(_FP8, (torch.float32, torch.float16, torch.bfloat16, _E8M0[0]), None),
     "mxfp8": _Rules(_OCP_FP8, _E8M0, 32),
     "mxfp4": _Rules(_FP4, _E8M0, 32),
-    "nvfp4": _Rules(_FP4, (torch.float8_e4m3fn,), 16),
+    "nvfp4": _Rules(_FP4, (torch.float8_e4m3fn, torch.uint8, torch.float32), 16),
 }
 
 
@@ -97,6 +97,35 @@ class TensorFormat:
         return dtype if self.scale is None else f"{self.format}[{dtype}, {self.scale}]"
 
 
+def tensor_format(
+    format: str, storage_dtype: torch.dtype, *, scale: ScaleFormat | None = None
+) -> TensorFormat:
+    """A `TensorFormat`, from the arguments and the names of formats that TokenSpeed uses.
+
+    TokenSpeed says "mxfp8" for fp8 with any block scale, such as a float32 for each 128x128.
+    Where that is not the MX standard's scale, the result is the "scaled-fp8" format with it.
+
+    Args:
+        format: "dense", "scaled-fp8", "mxfp8", "mxfp4" or "nvfp4".
+        storage_dtype: The dtype of the data.
+        scale: How the scales are stored.
+
+    Raises:
+        TypeError: `storage_dtype` is no dtype, or `scale` is no `ScaleFormat`.
+        ValueError: The format has no such dtype or scale.
+    """
+    if format == "mxfp8" and isinstance(scale, ScaleFormat) and scale.granularity == "block":
+        is_standard = scale.storage_dtype in _E8M0 and scale.block_shape in ((32,), (1, 32))
+        if not is_standard:
+            format = "scaled-fp8"
+    return TensorFormat(storage_dtype, format, scale)
+
+
+def dense_tensor_format(storage_dtype: torch.dtype) -> TensorFormat:
+    """The format of a tensor of `storage_dtype` with no scale. Raises TypeError for no dtype."""
+    return TensorFormat(storage_dtype)
+
+
 def short(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -109,3 +138,7 @@ def _check_dtype(dtype: object) -> None:
 def _check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+# The scale of the OCP MX formats: a power of two for each 32 elements of a row.
+MXFP8_BLOCK_SCALE = ScaleFormat(torch.float8_e8m0fnu, "block", (1, 32))

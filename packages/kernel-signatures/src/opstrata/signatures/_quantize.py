@@ -10,7 +10,7 @@ from opstrata.signatures._formats import FP4_FORMATS, TensorFormat
 from opstrata.signatures._layout import Tiling, mismatch, scale_shape, tilings
 
 _NAN_BYTE = 0xFF  # NaN in both E8M0 and E4M3
-_E4M3_LEAST = 2.0**-9
+_E4M3_LEAST, _E4M3_MAX = 2.0**-9, 448.0
 
 
 def quantize(
@@ -57,6 +57,8 @@ def quantize(
         # torch's versions differ on what an infinity becomes in a type that has none.
         special = values if format.storage_dtype == torch.float8_e5m2 else math.nan
         data = scaled.where(finite, special).to(format.storage_dtype)
+    if format.format == "nvfp4" and format.scale.storage_dtype == torch.float32:
+        return data, scale.view(torch.float8_e4m3fn).float()
     return data, scale.view(format.scale.storage_dtype)
 
 
@@ -79,7 +81,10 @@ def dequantize(
             raise ValueError(f"dequantize: dense {format} has no scale; pass None")
         return data.to(torch.float64 if data.dtype == torch.float64 else torch.float32, copy=True)
     values = unpack_e2m1(data) if format.format in FP4_FORMATS else data.float()
-    factors = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    if scale.dtype == torch.uint8:
+        is_nvfp4 = format.format == "nvfp4"
+        scale = scale.view(torch.float8_e4m3fn if is_nvfp4 else torch.float8_e8m0fnu)
+    factors = scale.float()
     if format.scale.granularity == "tensor":
         return values * factors.reshape(())
     choices = tilings(format.scale, values.ndim)
@@ -112,7 +117,7 @@ def _scale_for(amax: Tensor, largest: float, format: str, dtype: torch.dtype) ->
         return encode_e8m0(exponent)
     ratio = amax / largest
     if format == "nvfp4":
-        return ratio.clamp(_E4M3_LEAST, torch.finfo(dtype).max).to(dtype)
+        return ratio.clamp(_E4M3_LEAST, _E4M3_MAX).to(torch.float8_e4m3fn)
     limits = torch.finfo(dtype)
     # Held low enough that the largest element times its scale is still a finite float32.
     ceiling = min(limits.max, 2.0 ** (128 - math.frexp(largest)[1]))
