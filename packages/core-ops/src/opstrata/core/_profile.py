@@ -1,9 +1,11 @@
 """Profiles: the winners that `opstrata tune` measured, read as plain data."""
 
 import json
+import math
 import os
+import re
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,15 +44,70 @@ class Rule:
         return f"{self.first} to {self.last} tokens"
 
 
+@dataclass(frozen=True)
+class Hardware:
+    """The device that a profile was measured on. A fact that the file lacks is None."""
+
+    kind: str
+    name: str
+    target: str | None  # AMD's, such as "gfx942".
+    multiprocessors: int | None
+    memory_bytes: int | None
+
+    def matches(self, platform: Platform) -> bool:
+        if platform.kind != self.kind:
+            return False
+        if platform.name == self.name:
+            return True
+        # The emulator's times say nothing about the GPU that it stands for.
+        if self.kind != "hip" or self.name.startswith("emulated "):
+            return False
+        return self._is_same_amd_gpu(platform)
+
+    def _is_same_amd_gpu(self, platform: Platform) -> bool:
+        """sysfs says "AMD Instinct MI300X OAM" where HIP has no "OAM", and either may not know.
+
+        So no fact that both sides have may differ, and the model or all the rest must be known.
+        """
+        same_model = _agree(_instinct_model(self.name), _instinct_model(platform.name))
+        same_memory = None
+        if self.memory_bytes and platform.memory_bytes:
+            # The runtime keeps a little for itself.
+            same_memory = math.isclose(self.memory_bytes, platform.memory_bytes, rel_tol=0.05)
+        same_facts = [
+            _agree(self.target, _amd_target(platform.features)),
+            _agree(self.multiprocessors, platform.multiprocessors),
+            same_memory,
+        ]
+        if same_model is False or False in same_facts:
+            return False
+        return same_model is True or all(same_facts)
+
+
+def _agree(first: object, second: object) -> bool | None:
+    """None if either is not known."""
+    return None if first is None or second is None else first == second
+
+
+def _instinct_model(name: str) -> str | None:
+    """Without the X, which some boards leave out: an MI325X may say "MI325 OAM"."""
+    found = re.search(r"MI\d+A?", name)
+    return found[0] if found else None
+
+
+def _amd_target(features: Iterable[object]) -> str | None:
+    return next((each for each in map(str, features) if each.startswith("gfx")), None)
+
+
 @dataclass
 class Profile:
     path: str
-    hardware: tuple[str, str]
+    hardware: Hardware
     rules: list[Rule]
     _warned: bool = field(default=False, init=False)
 
     def suits(self, platform: Platform) -> bool:
-        return (platform.kind, platform.name) == self.hardware
+        return self.hardware.matches(platform)
 
     def kernel_exists(self, rule: Rule, kernels: Container[str]) -> bool:
         if rule.kernel not in kernels:
@@ -76,10 +133,9 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
             raise ValueError(f"its format is {data['format']!r}")
         version = _field(data, "version", int)
         if version <= FORMAT_VERSION:
-            hardware = _field(data, "hardware", dict)
             profile = Profile(
                 str(file),
-                (_field(hardware, "kind", str), _field(hardware, "name", str)),
+                _hardware(_field(data, "hardware", dict)),
                 # A rule that names no dtype is a last resort.
                 sorted(
                     map(_rule, _field(data, "rules", list)), key=lambda r: (not r.dtypes, r.first)
@@ -94,10 +150,25 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
             f"{file} has format version {version}, and this opstrata-core-ops reads up to "
             f"{FORMAT_VERSION}; upgrade it, or tune again with this release"
         )
-    here = get_platform("cpu" if profile.hardware[0] == "cpu" else None)
+    here = get_platform("cpu" if profile.hardware.kind == "cpu" else None)
     if not profile.suits(here):
-        profile.warn(f"was measured on {profile.hardware[1]}, not {here.name}; the defaults apply")
+        measured_on = profile.hardware.name
+        profile.warn(f"was measured on {measured_on}, not {here.name}; the defaults apply")
     return profile
+
+
+def _hardware(data: dict[str, Any]) -> Hardware:
+    def optional(name: str, expected: type) -> Any:
+        value = data.get(name)
+        return value if type(value) is expected else None
+
+    return Hardware(
+        kind=_field(data, "kind", str),
+        name=_field(data, "name", str),
+        target=_amd_target(optional("features", list) or ()),
+        multiprocessors=optional("multiprocessors", int),
+        memory_bytes=optional("memory_bytes", int),
+    )
 
 
 def _rule(data: Any) -> Rule:
