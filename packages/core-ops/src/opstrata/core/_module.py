@@ -1,19 +1,25 @@
 """A module with one forward method for each platform."""
 
-from collections.abc import Callable
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, overload
 
+import torch
 from torch import nn
 
+from opstrata.core._compile_native import DynamicDims, call_compiled, checked_dynamic_dims
 from opstrata.core._enabling import current_choice
 from opstrata.core._origin import Origin, Repeat, origin_of, repeat_of
-from opstrata.core._spelling import warn_of_typos
+from opstrata.core._spelling import did_you_mean, warn_of_typos
+from opstrata.core._unselectable import unselectable_methods
 from opstrata.platforms import get_platform
 
 C = TypeVar("C", bound=type["CustomOp"])
 
 _origins: dict[tuple[int, str], Origin] = {}  # By a registry's id, and a name in it.
+_inspected: weakref.WeakSet[type] = weakref.WeakSet()  # For methods that cannot be selected.
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,24 @@ class CustomOp(nn.Module):
     """Runs `forward_<kind>` for the platform it was built on, and otherwise `forward_native`.
 
     hip falls back to `forward_cuda` first. A disabled op always runs `forward_native`.
+    The first module of a class warns of any `forward_*` method that can never be selected.
+
+    Args:
+        enforce_enable: Run the platform's method even if the configuration disables the op.
+        compile_native: If the op is disabled, run `forward_native` through `torch.compile`.
+            That is for a module that the model's own compilation cannot see, as inside an op.
+
+    Attributes:
+        is_torch_compile: Whether it is between `enter_torch_compile` and `leave_torch_compile`.
     """
 
     name: ClassVar[str]
     op_registry: ClassVar[dict[str, type["CustomOp"]]] = {}
     op_registry_oot: ClassVar[dict[str, type["CustomOp"]]] = {}
+    is_torch_compile: bool = False
+    _binding: _Binding
+    _compile_native: bool = False
+    _dynamic_dims: ClassVar[DynamicDims | None] = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         for key in (cls.__name__, vars(cls).get("name", "")):
@@ -51,8 +70,10 @@ class CustomOp(nn.Module):
                 return super().__new__(replacement)
         return super().__new__(cls)
 
-    def __init__(self, *, enforce_enable: bool = False) -> None:
+    def __init__(self, *, enforce_enable: bool = False, compile_native: bool = False) -> None:
         super().__init__()
+        _warn_of_unselectable_methods(type(self))
+        self._compile_native = compile_native
         self._enforce_enable = enforce_enable
         self._forward_method = self.dispatch_forward()
 
@@ -79,32 +100,77 @@ class CustomOp(nn.Module):
 
     def dispatch_forward(self) -> Callable[..., Any]:
         """The method that suits the current platform and configuration."""
+        if not self._is_on():
+            return self._forward_compiled if self._compile_native else self.forward_native
         kind = get_platform().kind
         kinds = [kind, "cuda"] if kind == "hip" else [kind]
-        for name in (f"forward_{kind}" for kind in kinds if self._is_on()):
+        for name in (f"forward_{kind}" for kind in kinds):
             if getattr(type(self), name) is not getattr(CustomOp, name):
                 return getattr(self, name)  # type: ignore[no-any-return]
         return self.forward_native
 
+    def enter_torch_compile(self, num_tokens: int) -> None:
+        """Run `forward_native` until `leave_torch_compile`, so that a compiler can trace it.
+
+        A second call before that does nothing, since layers may share a module.
+
+        Args:
+            num_tokens: The size of the batch to be compiled. A subclass may choose by it, in
+                `_torch_compile_forward(num_tokens)`, which returns the method to run, or None
+                to keep the present one.
+        """
+        if self.is_torch_compile:
+            return
+        method = self._torch_compile_forward(num_tokens=num_tokens)
+        self._usual_binding, self._compiled_tokens = self._binding, num_tokens
+        if method is not None:
+            self._forward_method = method
+        self.is_torch_compile = True
+
+    def leave_torch_compile(self) -> None:
+        """Return to the method that ran before `enter_torch_compile`, if that was called."""
+        if self.is_torch_compile:
+            self._binding = self._usual_binding
+            self.is_torch_compile = False
+
     @classmethod
     def enabled(cls) -> bool:
+        """Whether the configuration lets this class run its platform's method."""
         choice = current_choice()
         warn_of_typos("the custom op configuration", choice.by_name, cls.op_registry)
         return choice.by_name.get(getattr(cls, "name", ""), cls.default_on())
 
     @staticmethod
     def default_on() -> bool:
+        """Whether a class that the configuration does not name is enabled."""
         return current_choice().default_on
 
     @classmethod
-    def register(cls, name: str) -> Callable[[C], C]:
-        """Name the decorated class, for `op_registry` and for enabling and disabling."""
+    def register(
+        cls, name: str, dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = None
+    ) -> Callable[[C], C]:
+        """Name the decorated class, for `op_registry` and for enabling and disabling.
+
+        Args:
+            name: What the configuration calls the class.
+            dynamic_arg_dims: For `compile_native`: the dimensions whose size varies, by parameter
+                of `forward_native`, as in `{"x": 0}`. The code is specialised to every other
+                size. With None, all sizes may vary.
+
+        Raises:
+            TypeError: An argument is malformed, or the class is no `CustomOp`.
+            ValueError: The name is taken, or `forward_native` has no such parameter.
+        """
         if not isinstance(name, str) or not name:
             raise TypeError('CustomOp.register needs a name, as in @CustomOp.register("rms_norm")')
 
         def decorate(subclass: C) -> C:
+            _require_custom_op(name, subclass)
+            dims = None
+            if dynamic_arg_dims is not None:
+                dims = checked_dynamic_dims(name, subclass.forward_native, dynamic_arg_dims)
             _enter(cls.op_registry, name, subclass)
-            subclass.name = name
+            subclass.name, subclass._dynamic_dims = name, dims
             return subclass
 
         return decorate
@@ -131,6 +197,7 @@ class CustomOp(nn.Module):
                     f"{replacement.__name__} cannot replace {key!r}: name= must be the class name "
                     "or registered name of one of its base classes"
                 )
+            _require_custom_op(key, replacement)
             _enter(cls.op_registry_oot, key, replacement)
             return replacement
 
@@ -144,6 +211,18 @@ class CustomOp(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if state["_binding"] is None:
             self._forward_method = self.dispatch_forward()
+            if self.is_torch_compile:
+                self.is_torch_compile = False
+                self.enter_torch_compile(self._compiled_tokens)
+
+    def _torch_compile_forward(self, num_tokens: int) -> Callable[..., Any] | None:
+        """SGLang's subclasses override this name."""
+        return self.forward_native
+
+    def _forward_compiled(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.forward_native(*args, **kwargs)  # The caller's graph takes it in.
+        return call_compiled(self.forward_native, self._dynamic_dims, args, kwargs)
 
     def _is_on(self) -> bool:
         return self._enforce_enable or self.enabled()
@@ -170,9 +249,28 @@ def _blank(cls: type[CustomOp]) -> CustomOp:
     return object.__new__(cls)
 
 
-def _enter(registry: dict[str, type[CustomOp]], name: str, cls: type[CustomOp]) -> None:
+def _warn_of_unselectable_methods(cls: type[CustomOp]) -> None:
+    # A class with a `dispatch_forward` of its own may select anything.
+    if cls in _inspected or cls.dispatch_forward is not CustomOp.dispatch_forward:
+        return
+    selectable = [name for name in vars(CustomOp) if name.startswith("forward_")]
+    own_classes = [base for base in cls.__mro__ if base not in CustomOp.__mro__]
+    for name in unselectable_methods(own_classes, selectable):
+        warnings.warn(
+            f"{cls.__name__}.{name} is never selected: CustomOp chooses among "
+            f"{', '.join(selectable)}. Call it from one of those, or override dispatch_forward."
+            f"{did_you_mean(name, selectable, cutoff=0.9)}",
+            stacklevel=3,
+        )
+    _inspected.add(cls)
+
+
+def _require_custom_op(name: str, cls: object) -> None:
     if not (isinstance(cls, type) and issubclass(cls, CustomOp)):
         raise TypeError(f"{name!r} must be registered for a subclass of CustomOp, not {cls!r}")
+
+
+def _enter(registry: dict[str, type[CustomOp]], name: str, cls: type[CustomOp]) -> None:
     origin, key = origin_of(cls), (id(registry), name)
     if name in registry:
         # An engine may have written to the registry itself.
