@@ -169,9 +169,10 @@ def exhaustive(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def network(session: nox.Session) -> None:
-    """Tests that download SmolLM2-135M or need Liger or TokenSpeed's Triton."""
+    """Tests that download SmolLM2-135M or the engines, or need Liger or TokenSpeed's Triton."""
     install(session, list(MODULES), extras=True)
     session.install("--no-deps", "liger-kernel", "tokenspeed-triton")
+    session.install("regex")  # vLLM's `ir` imports it.
     pytest(session, "network", workers=0)
 
 
