@@ -20,6 +20,9 @@ from opstrata.emulator.pytest_plugin import pytest_addoption
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
 MODULES = [
     "platforms",
+    "platforms.vllm",
+    "platforms.sglang",
+    "platforms.tokenspeed",
     "signatures",
     "core",
     "kernels",

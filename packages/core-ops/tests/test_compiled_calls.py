@@ -43,6 +43,31 @@ def test_two_views_of_one_cache_are_each_written_in_place(views):
             assert "empty_strided_cpu(" not in "".join(code)
 
 
+def test_aot_eager_follows_a_cache_that_starts_elsewhere():
+    compiled = torch.compile(lambda row, kv: write(row, kv[0], kv[1]), backend="aot_eager")
+    pool = torch.zeros(3, 2, 2, 4)
+    for layer in pool:
+        compiled(torch.ones(4), layer)
+    assert pool[:, :, 0, 0].tolist() == [[1, 7]] * 3
+
+
+def test_inputs_that_overlap_may_move_between_calls():
+    def step(row, pool, values):
+        write(row, pool[0, 0], values)
+
+    compiled, pool = torch.compile(step), torch.zeros(3, 2, 2, 4)
+    for layer in range(3):
+        compiled(torch.ones(4), pool, pool[layer, 1])
+    assert pool[:, 1, 0, 0].tolist() == [7, 7, 7]
+
+
+def shift_into_a_copys_bits(x):
+    source = x + 1
+    target = source.clone().view(torch.int32)
+    shift(source, target)
+    return target
+
+
 def copy_then_shift(x):
     shift(x.clone(), x)
     return x + 0
@@ -60,7 +85,9 @@ def shift_from_a_product(x):
     return x + 0
 
 
-@pytest.mark.parametrize("program", [copy_then_shift, shift_into_a_copy, shift_from_a_product])
+@pytest.mark.parametrize(
+    "program", [copy_then_shift, shift_into_a_copys_bits, shift_into_a_copy, shift_from_a_product]
+)
 def test_a_copy_stays_apart_from_the_tensor_that_an_op_overwrites(program):
     got = torch.compile(program, fullgraph=True)(torch.arange(5.0))
     assert torch.equal(got, program(torch.arange(5.0)))
@@ -150,6 +177,23 @@ def test_a_float_that_decides_a_shape_keeps_recompiling(ns):
     compiled = torch.compile(lambda x, share: head(x, share).numel() + x, backend="aot_eager")
     got = [compiled(torch.zeros(8), count / 8)[0].item() for count in range(1, 7)]
     assert got == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "body", [lambda x, t: x[:2] if t > 20 else x, lambda x, t: x.double() if t > 20 else x]
+)
+def test_a_float_that_crosses_a_threshold_of_the_fake_recompiles(ns, body):
+    @op(f"{ns}::f")
+    def f(x: Tensor, t: float) -> Tensor:
+        return body(x, t) * t
+
+    def program(x, t):
+        out = f(x, t)
+        return out.sum() + out.numel() + out.element_size()
+
+    compiled = torch.compile(program, backend="aot_eager", fullgraph=True)
+    for t in (*(0.5 + step / 16 for step in range(10)), 21.0, 22.0, 0.25):
+        assert compiled(torch.ones(4), t) == program(torch.ones(4), t)
 
 
 def test_registering_the_same_function_again_keeps_compiled_code(ns):

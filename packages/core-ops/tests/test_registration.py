@@ -117,6 +117,14 @@ def test_one_file_under_a_second_import_path_does_nothing(ns, write_module):
         write_module(f"{ns}_b", source)  # The same text, whose helpers may be any others.
 
 
+def test_two_files_that_are_loaded_under_one_name_clash(ns, write_module):
+    source = "def f(x: Tensor) -> Tensor: return x\nif __name__ == 'plugin': op('{}::f')(f)"
+    first, second = (write_module(f"{ns}_{n}", source.format(ns)).__file__ for n in "ab")
+    runpy.run_path(first, run_name="plugin")
+    with pytest.raises(ValueError, match="already registered"):
+        runpy.run_path(second, run_name="plugin")
+
+
 def times(factor):
     def body(x: Tensor) -> Tensor:
         return x * factor

@@ -116,19 +116,23 @@ def test_use_is_local_to_its_asyncio_task(f):
     assert served(f, ONE.half()) == "half"
 
 
-def test_a_task_that_outlives_a_use_block_is_no_longer_forced(f):
+def test_a_task_that_outlives_a_use_block_follows_the_blocks_that_are_still_open(f):
     async def child():
-        inside = served(f, ONE)
-        await asyncio.sleep(0)
-        return inside, served(f, ONE)
+        seen = []
+        for _ in range(3):
+            seen.append(served(f, ONE.half()))
+            await asyncio.sleep(0)
+        return seen
 
     async def main():
-        with f.use("reference"):
-            task = asyncio.create_task(child())
+        with f.use("portable"):
+            with f.use("reference"):
+                task = asyncio.create_task(child())
+                await asyncio.sleep(0)
             await asyncio.sleep(0)
         return await task
 
-    assert asyncio.run(main()) == ("reference", "portable")
+    assert asyncio.run(main()) == ["reference", "portable", "half"]
 
 
 def test_use_reaches_a_graph_that_is_already_compiled(f):

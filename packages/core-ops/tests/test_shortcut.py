@@ -275,7 +275,9 @@ def test_optional_tensors_and_lists_take_the_shortcut_and_arrive_as_annotated(ns
 
 
 @pytest.mark.parametrize("warm_calls", [0, 2])
-@pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd"])
+@pytest.mark.parametrize(
+    "key", ["CPU", "CompositeExplicitAutograd", "AutogradCPU", "ADInplaceOrView"]
+)
 @pytest.mark.parametrize("register", [op, lambda name: register_custom_op(op_name=name)])
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")
 def test_a_kernel_registered_with_torch_is_not_bypassed(ns, register, key, warm_calls):

@@ -356,3 +356,8 @@ def test_padding_is_tried_if_the_reference_multiplies_it_away():
     example = X, torch.tensor([1, 2, 0])
     report = verify(lambda table, ids: table[ids], example=example, reference=reference, quick=True)
     assert "ids:padding" in report.conclusion
+
+
+def test_a_kernel_for_old_gpus_only_is_checked_as_on_one():
+    twice.kernel("turing", platform=Requirement("cuda", max_arch=(7, 5)))(lambda x: x * 3)
+    assert kinds(verify(twice, "turing", example=X, case="plain")) == ["wrong values"]

@@ -3,18 +3,20 @@
 A graph holds each float that it passes to a custom op as a constant. So once a function has been
 recompiled for a new value, the op's calls in it go to a twin op, which takes each float as a tensor
 on the CPU and passes the call on.
+
+A float may decide a result's shape or dtype. So the op's fake first runs on the symbolic floats,
+which makes Dynamo guard on whatever the fake asks of them. Within those guards, one example of each
+float stands for all of its values, and the twin's fake is given those examples.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opstrata.core import _autograd, _torch_compile
-from opstrata.core._results import map_tensors
 from opstrata.core._spec import Function, Spec
 
 _NAMESPACE = "opstrata_floats"
@@ -28,7 +30,7 @@ class _History:
     compilation: int
     changed_in: int | None = None
     passed_as_tensors_in: int | None = None
-    values: list[dict[str, float]] = field(default_factory=list)
+    values: list[list[float | None]] = field(default_factory=list)
 
 
 class ChangingFloats:
@@ -48,49 +50,72 @@ class ChangingFloats:
         self._floats = [parameter.name for parameter in spec.schema.floats]
         self._twin = re.sub(r"\W", "_", name)
         self._histories: dict[int, _History] = {}  # By the number of Dynamo's frame.
-        self._latest: dict[str, Any] = {}
+        self._examples: tuple[float | None, ...] | None = None
 
     def names(self) -> dict[str, Function]:
         """The functions that the op's generated `call` runs under Dynamo."""
-        floats, twin, namespace = tuple(self._floats), self._twin, getattr(torch.ops, _NAMESPACE)
+        twin, namespace = self._twin, getattr(torch.ops, _NAMESPACE)
+        parameters = self._spec.schema.parameters
+        positions = tuple(at for at, each in enumerate(parameters) if each.name in self._floats)
 
         def floats_change() -> bool:
             return self._is_changing_here()
 
-        def can_pass_as_tensors(arguments: dict[str, Any]) -> bool:
-            is_constant = torch.fx.experimental.symbolic_shapes.has_static_value
-            values = [arguments[name] for name in floats if arguments[name] is not None]
-            if not all(isinstance(value, int | float) for value in values):
-                return False
-            if all(is_constant(value) for value in values):
-                return False
-            return not _autograd.needs_grad(list(arguments.values()))
+        def find_examples(context: Any) -> None:
+            self._examples = self._examples_for(_torch_compile.traced_local(context, "values"))
 
-        def pass_as_tensors(arguments: dict[str, Any]) -> Any:
-            for name in floats:
-                if arguments[name] is not None:
+        def examples() -> tuple[float | None, ...] | None:
+            return self._examples
+
+        def can_pass_as_tensors(values: tuple[Any, ...]) -> bool:
+            torch._dynamo.comptime.comptime(find_examples)
+            return examples() is not None
+
+        def pass_as_tensors(values: tuple[Any, ...]) -> Any:
+            arguments = list(values)
+            for position in positions:
+                if arguments[position] is not None:
                     # Dynamo follows a float into a product, and not into torch.tensor().
                     one = torch.ones((), dtype=torch.float64, device="cpu")
-                    arguments[name] = one * arguments[name]
-            return getattr(namespace, twin).default(*arguments.values())
+                    arguments[position] = one * arguments[position]
+            return getattr(namespace, twin).default(*arguments, *(examples() or ()))
 
+        _torch_compile.constant_under_dynamo(examples)
         return {
             "floats_change": _torch_compile.constant_under_dynamo(floats_change),
             "can_pass_as_tensors": can_pass_as_tensors,
             "pass_as_tensors": pass_as_tensors,
         }
 
-    def note(self, arguments: Mapping[str, Any], result: Any) -> None:
-        """Called from the op's fake, with what that has answered."""
+    def note(self, arguments: Mapping[str, Any]) -> None:
+        """Called from the op's fake."""
         history = self._history() if self._floats and _torch_compile.dynamo_is_tracing() else None
-        values = {name: arguments[name] for name in self._floats if arguments[name] is not None}
+        values = [arguments[name] for name in self._floats]
         if history is None or values in history.values:
             return
         if history.changed_in is None and history.compilation > history.first_compilation:
-            if self._results_ignore_floats(arguments, result):
-                history.changed_in = history.compilation
+            history.changed_in = history.compilation
         history.values.append(values)
-        self._latest |= values
+
+    def _examples_for(self, values: Sequence[Any]) -> tuple[float | None, ...] | None:
+        """A value of each float in this traced call, or None if the twin cannot stand in."""
+        spec = self._spec
+        arguments = dict(zip(spec.schema.signature.parameters, values, strict=True))
+        floats = [arguments[name] for name in self._floats]
+        if not any(isinstance(each, torch.SymFloat) for each in floats):
+            return None
+        if _autograd.needs_grad(values):
+            return None
+        try:
+            examples = tuple(map(_torch_compile.example_of, floats))
+            result = _torch_compile.call_fake(
+                lambda: spec.schema.apply(spec.fake or _nothing, arguments)
+            )
+        except Exception:  # The op's own call will say why.
+            return None
+        if spec.schema.results and spec.fake is None:
+            return None
+        return None if _torch_compile.depends_on_floats(result) else examples
 
     def _history(self) -> _History | None:
         """That of the function which Dynamo is compiling."""
@@ -103,22 +128,6 @@ class ChangingFloats:
             history = self._histories[number] = _History(compilation, compilation)
         history.compilation = compilation
         return history
-
-    def _results_ignore_floats(self, arguments: Mapping[str, Any], result: Any) -> bool:
-        """False if a float decides a shape or a dtype, as a scale factor may."""
-        spec = self._spec
-        for name in self._floats:
-            value = arguments[name]
-            if spec.fake is None or value is None:
-                continue
-            for other in (value / 4, value * 4, 0.0, 1.0):
-                try:
-                    answer = spec.schema.apply(spec.fake, {**arguments, name: other})
-                except Exception:  # The op does not take this value.
-                    continue
-                if _outline(answer) != _outline(result):
-                    return False
-        return True
 
     def _is_changing_here(self) -> bool:
         """Dynamo may start a compilation again, and must then get the same answer."""
@@ -141,18 +150,16 @@ class ChangingFloats:
         names = [parameter.name for parameter in spec.schema.parameters]
 
         def body(*args: Any) -> Any:
-            arguments = dict(zip(names, args, strict=True))
+            arguments = dict(zip(names, args, strict=False))
             for name in self._floats:
                 if arguments[name] is not None:
                     arguments[name] = arguments[name].item()
             return spec.schema.apply(self._call, arguments)
 
         def fake(*args: Any) -> Any:
-            arguments = dict(zip(names, args, strict=True))
-            for name in self._floats:
-                if isinstance(arguments[name], Tensor):
-                    arguments[name] = self._latest.get(name, 1.0)
-            return None if spec.fake is None else spec.schema.apply(spec.fake, arguments)
+            arguments = dict(zip(names, args, strict=False))
+            arguments.update(zip(self._floats, args[len(names) :], strict=True))
+            return spec.schema.apply(spec.fake or _nothing, arguments)
 
         # A CUDA graph would keep the value that it was captured with.
         tags = (*spec.tags, torch.Tag.cudagraph_unsafe)
@@ -169,5 +176,5 @@ class ChangingFloats:
         )
 
 
-def _outline(result: Any) -> str:
-    return str(map_tensors(lambda tensor: (tensor.dtype, tuple(tensor.shape)), result))
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """The fake of an in-place op that has none."""

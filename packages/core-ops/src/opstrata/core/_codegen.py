@@ -9,8 +9,8 @@ None`, which mutates `x`, under `register_custom_op`, it is:
 
     def call(x, value):
         if _op_is_dynamo():
-            if _op_floats_change() and _op_can_pass_as_tensors({'x': x, 'value': value}):
-                return _op_pass_as_tensors({'x': x, 'value': value})
+            if _op_floats_change() and _op_can_pass_as_tensors((x, value, )):
+                return _op_pass_as_tensors((x, value, ))
             return _op_getattr(_op_namespace, 'clear').default(x, value)
         if (
             _op_type(value) is _op_float
@@ -135,8 +135,8 @@ if ${_}inlining.on and ${_}is_compiling():
     return ${_}inline($arguments)
 """
 _PASS_CHANGING_FLOATS = """
-if ${_}floats_change() and ${_}can_pass_as_tensors($by_name):
-    return ${_}pass_as_tensors($by_name)
+if ${_}floats_change() and ${_}can_pass_as_tensors($values):
+    return ${_}pass_as_tensors($values)
 """
 _REFUSE_GRADIENT = """
 if ${_}grad() and ${_}needs_grad($tensors):
@@ -232,6 +232,7 @@ class _Writer:
             "parameters": self._declared(),
             "arguments": _passed(parameters, lambda parameter: parameter.name),
             "by_name": "{" + ", ".join(f"{p.name!r}: {p.name}" for p in parameters) + "}",
+            "values": _tuple_of(parameters),
             "tensors": _tuple_of(spec.schema.tensors),
         }
 

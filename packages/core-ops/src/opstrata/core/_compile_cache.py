@@ -21,7 +21,7 @@ _current = threading.local()
 
 
 def stamp(context: object, describe_ops: Callable[[], str], result: Any) -> None:
-    """Called from each fake that runs inside a compilation."""
+    """Called from each fake that runs inside a compilation, with all that it has found."""
     if getattr(_current, "context", lambda: None)() is not context:
         _current.context, _current.digest = weakref.ref(context), f"{_REVISION}:{describe_ops()}"
     # Later stages run only on a cache miss, so their answers must stay out of the key.

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from opstrata.core import _torch_compile
+
 DynamicDims = dict[str, tuple[int, ...]]  # By the name of a parameter.
 
 
@@ -65,5 +67,4 @@ def _mark_dynamic(what: str, tensor: torch.Tensor, dims: tuple[int, ...]) -> Non
             raise ValueError(
                 f"dynamic_arg_dims names dimension {dim}, but {what} has shape {list(tensor.shape)}"
             )
-        # torch has no public way to say this. `mark_dynamic` would raise if the body fixes a size.
-        torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+        _torch_compile.mark_dynamic(tensor, dim % tensor.ndim)

@@ -35,6 +35,8 @@ from opstrata.core._subclasses import SubclassFallback, subclasses_among
 Watcher = Callable[["Definition", dict[str, Any], Callable[[], Any]], Any]
 
 _ANY_BACKEND = "CompositeExplicitAutograd"
+# The dispatch keys, other than a backend's, whose kernels the plainest call would meet.
+_ON_EVERY_ROUTE = ("Composite", "Autograd", "ADInplaceOrView", "BackendSelect")
 
 lock = threading.RLock()
 definitions: dict[str, "Definition"] = {}
@@ -147,8 +149,12 @@ class Definition:
 
     def notice(self, kernel: Function, key: str) -> None:
         """Someone has registered a kernel for this op with torch, which no route may bypass."""
-        if key == (self.spec.dispatch_key or _ANY_BACKEND):
-            self._is_overridden = kernel is not self._generated.kernel
+        is_own = kernel is self._generated.kernel or getattr(kernel, "__self__", None) is self
+        # What `register_autograd` installs only hands on a call that needs no gradient.
+        is_backward = getattr(kernel, "__module__", None) == "torch._library.autograd"
+        is_in_the_way = key in ("", self.spec.dispatch_key) or key.startswith(_ON_EVERY_ROUTE)
+        if is_in_the_way and not is_own and not is_backward:
+            self._is_overridden = True
         self.forget_plans()
 
     def forget_plans(self) -> None:
@@ -305,7 +311,7 @@ class Definition:
         self.require_tensors(arguments)
         if _autograd.needs_grad(arguments.values()):
             self._install_autograd()
-        _mutation.mend_symbolic_offsets(spec.schema, arguments)
+        offsets = _mutation.mend_offsets(spec.schema, arguments)
         result = None
         if spec.fake is not None:
             # A real result is always new, so a fake that returns its input means one like it.
@@ -313,8 +319,8 @@ class Definition:
             result = _results.unshared(answer, arguments.values(), contiguous=False)
         if (context := _torch_compile.tracing_context()) is not None:
             self._is_traced = True
-            self._floats.note(arguments, result)
-            _compile_cache.stamp(context, _describe_all, result)
+            self._floats.note(arguments)
+            _compile_cache.stamp(context, _describe_all, [result, offsets])
             if spec.schema.results and not self._has_unproven_fake:
                 self._has_unproven_fake = True
                 self.forget_plans()

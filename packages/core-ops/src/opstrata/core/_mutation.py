@@ -1,7 +1,10 @@
-"""Keep the compiler from changing what a mutating op does. It has two faults.
+"""Keep the compiler from changing what a mutating op does. It has three faults.
 
 It passes a mutated view as its base tensor and an offset, and Inductor takes a symbolic offset for
 0. So `write(kv[0], kv[1])` would write both views in one place.
+
+A graph may keep where its inputs started in their storage, and is used again for inputs that start
+elsewhere. So a step for `cache[1]` would write to `cache[0]`.
 
 Inductor also removes a copy that it thinks changes nothing, and then mutates in place. So
 `shift(x.clone(), x)` would become `shift(x, x)`.
@@ -22,19 +25,26 @@ from opstrata.core._schema import Schema
 # The ops, other than views, that Inductor may replace by an operand.
 _MAY_BE_REMOVED = frozenset(
     """
-    clone copy _to_copy convert_element_type device_put _unsafe_view cat stack repeat
+    clone copy device_put _unsafe_view cat stack repeat
     constant_pad_nd slice_scatter select_scatter as_strided_scatter pow ceil floor round trunc
     """.split()  # noqa: SIM905
 )
+_CASTS = frozenset(["_to_copy", "convert_element_type"])  # Removed if they lead back to a dtype.
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div"])  # Removed if the other operand is 0 or 1.
 _UNIFORM = frozenset(["zeros", "ones", "full", "scalar_tensor"])
 
 
-def mend_symbolic_offsets(schema: Schema, arguments: Mapping[str, Any]) -> None:
-    """Called from the op's fake."""
+def mend_offsets(schema: Schema, arguments: Mapping[str, Any]) -> list[int]:
+    """Called from the op's fake. Returns the inputs' offsets for which alone the graph is right."""
+    offsets = []
     for tensor in tensors_in(arguments[name] for name in schema.mutated):
-        if tensor.layout is torch.strided and isinstance(tensor.storage_offset(), torch.SymInt):
+        if tensor.layout is not torch.strided:
+            continue
+        if isinstance(tensor.storage_offset(), torch.SymInt):
             _torch_compile.lower_storage_offsets()
+        if _torch_compile.dynamo_is_tracing():
+            offsets += _torch_compile.guard_offsets_that_graphs_keep(tensor)
+    return offsets
 
 
 def keep_copies(name: str, schema: Schema, library: torch.library.Library) -> None:
@@ -65,7 +75,7 @@ def keep_copies(name: str, schema: Schema, library: torch.library.Library) -> No
 def _may_be_merged(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors have memory of their own now, and may not once copies are removed."""
     one, other = _torch_compile.traced_node(first), _torch_compile.traced_node(second)
-    if one is None or other is None or first.dtype != second.dtype:
+    if one is None or other is None:
         return False
     if _torch.shares_storage(first, second):
         return False
@@ -89,6 +99,12 @@ def _possible_replacements(node: Node) -> Iterator[Node]:
         yield from (
             each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)
         )
+    elif name in _CASTS:
+        source = node.all_input_nodes[0]
+        while source.meta["val"].dtype != node.meta["val"].dtype and _name_of(source) in _CASTS:
+            source = source.all_input_nodes[0]
+        if source.meta["val"].dtype == node.meta["val"].dtype:
+            yield source
     elif name == "getitem":  # One of the views that a split gives.
         yield from (each for each in node.all_input_nodes if getattr(each.target, "is_view", False))
     elif name in _ARITHMETIC:

@@ -65,9 +65,12 @@ def repeat_of(what: str, old: Origin, new: Origin) -> Repeat:
             return Repeat.RELOAD
         if _is_other_import_path(old, new):
             return Repeat.OTHER_IMPORT_PATH
+    other = place(new.value)
+    if other == place(old.value):
+        other = "another that was made there from other values"
     raise ValueError(
-        f"{what} is already registered by {place(old.value)}, so {place(new.value)} cannot have "
-        "that name; give one of them another name or namespace"
+        f"{what} is already registered by {place(old.value)}, so {other} cannot have that name; "
+        "give one of them another name or namespace"
     )
 
 
@@ -125,7 +128,13 @@ def _contents(cell: types.CellType) -> object:
 
 
 def _has_run_again(old: Origin, new: Origin) -> bool:
-    if any(before is not after for before, after in zip(old.load, new.load, strict=True)):
+    before, after = innermost(old.value), innermost(new.value)
+    # A notebook's cells share their globals. Two files may be loaded under one name, and do not.
+    if getattr(before, "__globals__", None) is not getattr(after, "__globals__", None):
+        files = _file_of(before), _file_of(after)
+        if all(map(os.path.isfile, files)) and not Path(files[0]).samefile(files[1]):
+            return False
+    if any(one is not other for one, other in zip(old.load, new.load, strict=True)):
         return True
     return old.runner == new.runner and old.run is not new.run
 

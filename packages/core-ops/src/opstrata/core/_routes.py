@@ -8,6 +8,7 @@ forced.
 
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -193,12 +194,25 @@ def _guard_on(tensors: Sequence[Tensor]) -> Guard | None:
 
 
 class Choice:
-    """One `use()` block, or with no `kernel` the lack of one, and the routes that hold in it."""
+    """One `use()` block, or the lack of any.
 
-    __slots__ = ("kernel", "routes")
+    Attributes:
+        kernel: The name that is forced, if any.
+        routes: Those that go with it.
+        outer: The block in which this one began.
+        is_open: False once it has ended. Then it follows the nearest outer block that has not.
+    """
 
-    def __init__(self, kernel: str | None, routes: Routes) -> None:
-        self.kernel, self.routes = kernel, routes
+    __slots__ = ("__weakref__", "is_open", "kernel", "outer", "routes")
+
+    def __init__(self, kernel: str | None, routes: Routes, outer: "Choice | None" = None) -> None:
+        self.kernel, self.routes, self.outer, self.is_open = kernel, routes, outer, True
+
+    def follow_outer_block(self) -> None:
+        while self.outer is not None and not self.outer.is_open:
+            self.outer = self.outer.outer
+        assert self.outer is not None  # The lack of any block never ends.
+        self.kernel, self.routes = self.outer.kernel, self.outer.routes
 
 
 class Choices:
@@ -214,6 +228,8 @@ class Choices:
 
     def __init__(self, name: str, make_routes: Callable[[str | None], Routes]) -> None:
         self._make_routes = make_routes
+        self._lock = threading.RLock()
+        self._ended: weakref.WeakSet[Choice] = weakref.WeakSet()
         self._routes: dict[str | None, Routes] = {None: make_routes(None)}
         self._variable = ContextVar(name, default=Choice(None, self._routes[None]))  # noqa: B039
         self.current: Callable[[], Choice] = self._variable.get
@@ -223,15 +239,20 @@ class Choices:
         routes = self._routes.get(kernel) or self._routes.setdefault(
             kernel, self._make_routes(kernel)
         )
-        previous, choice = self.current(), Choice(kernel, routes)
+        previous = self.current()
+        choice = Choice(kernel, routes, previous)
         self._variable.set(choice)
         try:
             yield
         finally:
-            # A task that was started in the block has a copy of the variable, and may outlive it.
-            choice.kernel, choice.routes = None, self._routes[None]
             if self.current() is choice:
                 self._variable.set(previous)
+            # A task that was started in the block has a copy of the variable, and may outlive it.
+            with self._lock:
+                choice.is_open = False
+                self._ended.add(choice)
+                for ended in list(self._ended):
+                    ended.follow_outer_block()
 
     def forget(self) -> None:
         for routes in list(self._routes.values()):

@@ -55,13 +55,18 @@ class Schema:
         return tuple(parameter for parameter in self.parameters if parameter.type.name == "float")
 
     def with_floats_as_tensors(self) -> "Schema":
-        """With each float a tensor, and each parameter positional and without a default."""
+        """With each float a tensor, and then each float again. All are positional and required."""
         parameters = []
         for parameter in self.parameters:
             type_ = parameter.type
             if type_.name == "float":
                 type_ = replace(type_, name="Tensor")
             parameters.append(replace(parameter, type=type_, default=EMPTY, keyword_only=False))
+        for parameter in self.floats:
+            name = f"{parameter.name}_example"
+            while name in self.signature.parameters:
+                name += "_"
+            parameters.append(Parameter(name, parameter.type, EMPTY, False, False))
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature([inspect.Parameter(p.name, kind) for p in parameters])
         return replace(self, signature=signature, parameters=tuple(parameters))

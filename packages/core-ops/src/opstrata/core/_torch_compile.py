@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opstrata.core._torch import find
+from opstrata.core._torch import find, shares_storage
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,6 +46,71 @@ def forget_specialized_floats() -> None:
     clear = find("_dynamo.symbolic_convert.TensorifyState.clear")
     if clear is not None:
         clear()
+
+
+def traced_local(context: Any, name: str) -> Any:
+    """In a `comptime` callback: a local variable, with fake tensors and symbolic numbers in it."""
+    return torch.fx.node.map_aggregate(
+        context.get_local(name).as_proxy(),
+        lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each,
+    )
+
+
+def call_fake(fake: Callable[[], Any]) -> Any:
+    """While Dynamo traces: run a function on its fake tensors, and add nothing to its graph."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with find("_guards.TracingContext").get().fake_mode, enable_python_dispatcher():
+        return fake()
+
+
+def example_of(number: Any) -> float | None:
+    """The value with which a symbolic number is being traced. Asking adds no guard."""
+    if number is None:
+        return None
+    return float(number.node.hint if isinstance(number, torch.SymFloat | torch.SymInt) else number)
+
+
+def depends_on_floats(result: Any) -> bool:
+    """Whether a symbolic float is part of any size, stride or number of a fake's result."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    return any(symbol_is_type(symbol, SymT.FLOAT) for symbol in free_symbols(result))
+
+
+def guard_offsets_that_graphs_keep(mutated: Tensor) -> list[int]:
+    """While Dynamo traces: recompile if an input that this tensor is a view of starts elsewhere.
+
+    Dynamo has no such guard. Inductor needs it only for inputs that overlap, which it merges at
+    fixed distances, and the aot_eager backend for any view. Returns the offsets that it guards.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    graph: Any = InstructionTranslator.current_tx().output
+    inputs = [
+        each
+        for each in graph.graphargs
+        if isinstance(each.fake_tensor, Tensor) and shares_storage(each.fake_tensor, mutated)
+    ]
+    is_view = all(each.fake_tensor is not mutated for each in inputs)
+    if is_view and "aot_eager" in str(getattr(graph.compiler_fn, "_compiler_name", "")):
+        kept = inputs
+    else:
+        examples = [each.example for each in inputs]
+        overlapping = find("_C._dynamo.guards.compute_overlapping_tensors")(examples, False)
+        kept = [inputs[index] for index in overlapping]
+    for each in kept:
+        offset = TensorPropertySource(each.source, TensorProperty.STORAGE_OFFSET)
+        install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+    return [each.example.storage_offset() for each in kept]
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """There is no public way to say this. `mark_dynamic` would raise if the body fixes the size."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 @cache

@@ -231,7 +231,7 @@ def _stand_in_for(kernel: Kernel, signature: FormatSignature | None) -> Platform
     for platform in map(_named, names):
         if need.rejects(platform) is None:
             return platform
-    return Platform(need.kinds[0], arch=need.min_arch, features=need.features)
+    return Platform(need.kinds[0], arch=need.min_arch or need.max_arch, features=need.features)
 
 
 def _is_only_for_cuda(overload: Any) -> bool:
