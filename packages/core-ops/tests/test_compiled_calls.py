@@ -27,12 +27,14 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("views", VIEWS)
-def test_two_views_of_one_cache_are_each_written_in_place(views):
+@pytest.mark.parametrize(
+    ("views", "dynamic"), [*((each, True) for each in VIEWS), ("select", False)]
+)
+def test_two_views_of_one_cache_are_each_written_in_place(views, dynamic):
     def step(row, cache):
         write(row, *VIEWS[views](cache))
 
-    compiled = torch.compile(step, dynamic=True, fullgraph=True)
+    compiled = torch.compile(step, dynamic=dynamic, fullgraph=True)
     for pages in (3, 5):
         # A layer of a larger cache, so that it starts at an offset of its own.
         got, expected = torch.zeros(2, 3, 2, 2, pages, 4)

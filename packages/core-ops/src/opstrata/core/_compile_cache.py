@@ -16,7 +16,7 @@ from opstrata.core._fingerprint import fingerprint
 from opstrata.core._results import map_tensors
 
 _ENTRY = "opstrata"
-_REVISION = 2  # Of what this package makes of a graph.
+_REVISION = 3  # Of what this package makes of a graph.
 _current = threading.local()
 
 

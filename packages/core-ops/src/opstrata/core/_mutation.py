@@ -40,7 +40,8 @@ def mend_offsets(schema: Schema, arguments: Mapping[str, Any]) -> list[int]:
     for tensor in tensors_in(arguments[name] for name in schema.mutated):
         if tensor.layout is not torch.strided:
             continue
-        if isinstance(tensor.storage_offset(), torch.SymInt):
+        offset = tensor.storage_offset()
+        if isinstance(offset, torch.SymInt) or (offset and _torch_compile.tracing_context()):
             _torch_compile.lower_storage_offsets()
         if _torch_compile.dynamo_is_tracing():
             offsets += _torch_compile.guard_offsets_that_graphs_keep(tensor)

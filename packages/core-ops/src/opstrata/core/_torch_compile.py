@@ -3,6 +3,7 @@
 Importing the compiler takes seconds, so nothing here does that before it is called.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -150,12 +151,25 @@ def traced_node(tensor: Tensor) -> torch.fx.Node | None:
 
 @cache
 def lower_storage_offsets() -> None:
-    """Teach Inductor `sym_storage_offset`, which it otherwise evaluates as 0."""
+    """Teach Inductor where a view starts. It takes `sym_storage_offset` for 0, and before torch
+    2.13 it adds an input's own offset to that of an `as_strided` view a second time."""
     from torch._inductor.lowering import lowerings
     from torch._inductor.virtualized import V
 
-    def storage_offset(_: object) -> Any:
-        offset = V.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+    def expression(number: Any) -> Any:
+        return number.node.expr if isinstance(number, torch.SymInt) else number
 
-    lowerings[torch.ops.aten.sym_storage_offset.default] = storage_offset
+    def storage_offset(_: object) -> Any:
+        return expression(V.graph.current_node.meta["val"])
+
+    def as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+        source: Any = V.graph.current_node.args[0]
+        if storage_offset is not None and source.op == "placeholder":
+            storage_offset -= expression(source.meta["val"].storage_offset())
+        return own_as_strided(x, size, stride, storage_offset)
+
+    aten = torch.ops.aten
+    own_as_strided = lowerings[aten.as_strided.default]
+    lowerings[aten.sym_storage_offset.default] = storage_offset
+    if torch.__version__ < "2.13" and "input_storage" not in inspect.getsource(own_as_strided):
+        lowerings[aten.as_strided.default] = as_strided
