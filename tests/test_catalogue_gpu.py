@@ -31,6 +31,8 @@ def name(request):
 def llama_8b(name, tokens, seed=0, device="cuda"):
     inputs = get_input_generator("opstrata", name, torch.bfloat16, {}, device=device, seed=seed)
     shape = {**get_benchmark_shapes("opstrata", name)[0], "tokens": tokens}
+    if name == "fused_moe":  # All of Qwen's would take gigabytes.
+        shape |= {"experts": 6, "top_k": 2}
     return OPS[name].bind(**inputs.generate(**shape))
 
 
@@ -45,7 +47,7 @@ def assert_same_bits(found, expected):
 
 
 def test_real_sizes_match_the_reference(name):
-    for tokens in (1, 33 if name == "paged_attention" else 300):
+    for tokens in (1, 33 if name in ("paged_attention", "sample") else 300):
         assert check_call(OPS[name], OPS[name], llama_8b(name, tokens)) is None
 
 

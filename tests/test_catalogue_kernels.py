@@ -21,6 +21,7 @@ from opstrata.verify._emulator import probing
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 ROW_WISE = [name for name, op in OPS.items() if "x" in op.signature.parameters]
+ROW_WISE.remove("fused_moe")
 # The last two would be in range if they were cut to 32 bits, or multiplied by a stride in 64.
 WILD = [-1, -7, 10**6, 2**31, -(2**63), 2**32 + 1, 2**62 + 1]
 
@@ -63,6 +64,9 @@ def assert_matches_reference(name, arguments, device, platform="h100", **toleran
     [
         ("rope", "positions", 40),
         ("write_kv_cache", "slots", 3 * 16),
+        ("write_fp8_kv_cache", "slots", 3 * 16),
+        ("fused_moe", "ids", 4),
+        ("sample", "top_k", 400),
         ("paged_attention", "page_table", 9 * 5 + 1),
         ("paged_attention", "seq_lens", 5 * 16 + 1),
         ("get_token_bin_counts_and_mask", "tokens", 101),
@@ -82,6 +86,41 @@ def test_an_index_out_of_range_stays_in_bounds_and_gives_the_references_result(
         arguments["key_cache"].nan_to_num_(1.0)
         arguments["value_cache"].nan_to_num_(2.0)
     assert_matches_reference(name, arguments, device)
+
+
+@pytest.mark.parametrize("key", ["page_table", "query_starts", "seq_lens"])
+@pytest.mark.parametrize("seed", range(4))
+def test_varlen_attention_takes_any_indices_as_its_reference_does(key, seed, device):
+    arguments = example("varlen_attention", tokens=40, decodes=5, sinks=seed % 2 == 1)
+    for role in ("key_cache", "value_cache"):
+        arguments[role].nan_to_num_(1.0)
+    choices = torch.tensor([*WILD, *range(0, 44, 3)])
+    drawn = torch.randint(len(choices), (3,), generator=torch.Generator().manual_seed(seed))
+    indices = arguments[key] = arguments[key].long()
+    indices.view(len(indices), -1)[[0, 3, -1], 0] = choices[drawn]
+    assert_matches_reference("varlen_attention", arguments, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_sample_takes_the_references_token_among_ties_and_odd_settings(dtype, device):
+    arguments = example("sample", dtype, tokens=70, vocab=5000)
+    logits = arguments["logits"]
+    logits[:14] = logits[:14].round()
+    logits[14:21] *= 1e-6
+    logits[21, 7], logits[22, 9], logits[23] = math.inf, math.nan, -math.inf
+    arguments["top_p"][28:35], arguments["min_p"][35:42] = 0.0, 3.0
+    arguments["uniform"][42:49] = 0.0
+    assert_matches_reference("sample", arguments, device)
+
+
+@pytest.mark.parametrize("name", ["quantize_fp8", "scaled_mm", "write_fp8_kv_cache"])
+def test_the_fp8_ops_serve_an_mi300x(name):
+    for platform in ("h100", "mi300x"):  # The generator gives each its own kind of fp8.
+        with use_platform(platform):
+            arguments = example(name, torch.bfloat16)
+        with use_platform("mi300x"):
+            assert OPS[name].explain(**arguments).selected == "triton"
+        assert_matches_reference(name, arguments, "cpu", "mi300x", rtol=1e-2)
 
 
 class Operators(TorchDispatchMode):
@@ -132,6 +171,11 @@ def test_rows_are_found_at_any_rank_and_strides(name, order, device):
         ("paged_attention", {"query_heads": 34, "kv_heads": 2, "head_size": 200}),
         ("paged_attention", {"tokens": 1, "query_heads": 1, "kv_heads": 1, "context": 4500}),
         ("paged_attention", {"context": 0}),
+        ("varlen_attention", {"query_heads": 70, "kv_heads": 1, "head_size": 200}),
+        ("varlen_attention", {"tokens": 300, "decodes": 290, "head_size": 8}),
+        ("route_experts", {"experts": 600, "top_k": 33}),
+        ("fused_moe", {"tokens": 600, "hidden": 8, "expert_width": 8}),
+        ("fused_moe", {"expert_width": 0}),
         ("scaled_mm", {"tokens": 1160, "hidden": 16, "intermediate": 130}),
         ("scaled_mm", {"hidden": 0}),
         ("apply_penalties", {"prompt": 0, "output": 0}),

@@ -26,6 +26,8 @@ OPTIONS = {
     "softmax": "+temperature=0.1",
     "quantize_fp8": "+group_size=48",
     "paged_attention": "+window=550 +soft_cap=1.5",
+    "varlen_attention": "+window=150 +soft_cap=1.5",
+    "route_experts": "+scoring=sigmoid +renormalize=False",
 }
 
 
@@ -55,6 +57,10 @@ def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
     for case, number in itertools.product(cases, range(len(formats))):
         ran |= passed(verify(name, kernel, device=device, case=f"{case} format#{number}"))
     per_tensor_only = (kernel, device) == ("torch", "cpu") and torch.__version__ < "2.13"
+    if device != "cpu":  # A GPU runs only the kinds of fp8 that it has.
+        platform = get_platform(device)
+        lacking = "fnuz" if "fp8" in platform.features else "float8"
+        formats = [each for each in formats if platform.is_hip() or lacking not in str(each)]
     expected = 1 if per_tensor_only else len(formats)
     assert len({format_ or dtype for dtype, format_ in ran}) == expected
 

@@ -17,6 +17,7 @@ from opstrata.signatures import get_benchmark_shapes, get_input_generator, get_s
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 MODEL_KEYS = {"tokens", "hidden", "intermediate", "query_heads", "kv_heads", "head_size", "vocab"}
+MODEL_KEYS |= {"experts", "top_k", "expert_width"}
 every_op = pytest.mark.parametrize("name", OPS)
 
 
@@ -58,15 +59,17 @@ def bad_calls(name, device):
     good = example(name, torch.float16, device)
     first = "query" if name == "rope" else next(iter(good))
     for key, tensor in tensors(good).items():
-        wrong = [tensor.to(torch.int8), tensor.flatten()[0] if key == "x" else tensor[None]]
+        wrong = [tensor.to(torch.int8), tensor.flatten()[0] if key == "x" else tensor[None, None]]
         if key != first:
             wrong.append(torch.empty_like(tensor, device="meta" if device == "cpu" else "cpu"))
-            dim = -1 if "cache" in key else 0
-            wrong.append(torch.cat([tensor, tensor.narrow(dim, 0, 1)], dim))
+            dim, sized = -1 if "cache" in key or key == "gate_up" else 0, torch.atleast_1d(tensor)
+            if (name, key) != ("varlen_attention", "seq_lens"):  # That is what sets the batch.
+                wrong.append(torch.cat([sized, sized.narrow(dim, 0, 1)], dim))
         for value in wrong:
             yield key, {**good, key: value}
     for key, values in BAD_OPTIONS.items():
-        yield from ((key, {**good, key: value}) for value in values if key in good)
+        if key in good and not torch.is_tensor(good[key]):
+            yield from ((key, {**good, key: value}) for value in values)
     for key, make in BAD_SIZES.get(name, ()):
         yield key, {**good, key: make(good[key])}
 
@@ -83,6 +86,8 @@ BAD_OPTIONS = {
     "soft_cap": [0.0, math.inf],
     "vocab_size": [0],
     "num_seqs": [2],
+    "top_k": [0, 65],
+    "scoring": ["relu"],
 }
 BAD_SIZES = {
     "silu_and_mul": [("x", lambda x: x[:, 1:])],
@@ -93,6 +98,12 @@ BAD_SIZES = {
         ("key_cache", lambda x: x.repeat(1, 1, 2, 1)),
         ("value_cache", lambda x: x[1:]),
     ],
+    "varlen_attention": [
+        ("key_scale", lambda _: torch.ones(())),
+        ("sinks", lambda _: torch.ones(1)),
+    ],
+    "fused_moe": [("gate_up", lambda x: x[:, 1:])],
+    "sample": [("logits", lambda x: x[:, :0])],
     "apply_penalties": [("logits", lambda x: x[:, :0])],
 }
 
@@ -151,9 +162,11 @@ def test_autocast_changes_no_result(name):
     torch.testing.assert_close(found, outcome(name, OPS[name], arguments), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(OPS.keys() - {"quantize_fp8", "write_kv_cache", "get_token_bin_counts_and_mask"})
-)
+NO_GRADIENT = {"quantize_fp8", "get_token_bin_counts_and_mask", "sample"}
+NO_GRADIENT |= {"write_kv_cache", "write_fp8_kv_cache"}
+
+
+@pytest.mark.parametrize("name", sorted(OPS.keys() - NO_GRADIENT))
 def test_gradients_match_finite_differences_in_float64(name):
     arguments = example(name)
     if name == "scaled_mm":
@@ -233,6 +246,12 @@ def test_costs_count_only_the_tokens_that_a_call_touches():
             )
         ),
         ("write_kv_cache", {"padding": 0}),
+        ("write_fp8_kv_cache", {"padding": 0}),
+        ("varlen_attention", {}),
+        ("varlen_attention", {"context": 0}),
+        ("route_experts", {}),
+        ("fused_moe", {}),
+        ("sample", {"tokens": 70}),
         ("paged_attention", {"shortest": None}),
     ],
 )

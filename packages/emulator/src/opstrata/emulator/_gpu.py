@@ -5,6 +5,7 @@ import math
 from opstrata.platforms import Platform
 
 MOST_THREADS = 1024  # In one program.
+_MOST_WARPS = {(8, 6): 48, (8, 9): 48}  # On one multiprocessor, where that is not 64.
 _SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227}
 
 
@@ -41,6 +42,18 @@ def shared_memory_bytes(platform: Platform) -> int:
 def resident_programs(platform: Platform, warps: int) -> int:
     """The most that can run at once. Registers and shared memory can only make it fewer."""
     return multiprocessors(platform) * max(min(2048 // (warps * warp_size(platform)), 32), 1)
+
+
+def programs_per_multiprocessor(platform: Platform, warps: int, registers: int, shared: int) -> int:
+    """How many programs fit on one, with so many registers a thread and bytes of shared memory."""
+    registers = 8 * max(math.ceil(registers / 8), 1)  # They are given out in eights.
+    # Each has four schedulers, and on both vendors' GPUs each of those has 512 registers a lane.
+    most_warps = 32 if platform.is_hip() else _MOST_WARPS.get(capability(platform), 64)
+    fitting = [min(4 * (512 // registers), most_warps) // warps, 32]
+    if shared:
+        reserved = 0 if platform.is_hip() else 1024  # For each program, by CUDA itself.
+        fitting.append((shared_memory_bytes(platform) + reserved) // (shared + reserved))
+    return min(fitting)
 
 
 def grid_problem(grid: tuple[int, ...], platform: Platform) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 INDICES = (torch.int32, torch.int64)
 
 
@@ -41,6 +42,13 @@ def expect(
     for dim, size in enumerate(shape):
         if type(size) is not str and size != sizes[dim]:
             refuse_shape(op, name, tensor, spelled(shape))
+
+
+def expect_scale(op: str, name: str, scale: Tensor, device: torch.device) -> None:
+    """Raise ValueError unless it is one float32 element on this device."""
+    expect(op, name, scale, (torch.float32, torch.float64), scale.shape, device)
+    if scale.shape not in ((), (1,)):
+        refuse_shape(op, name, scale, "[] or [1]")
 
 
 def refuse_shape(op: str, name: str, tensor: Tensor, expected: str) -> NoReturn:

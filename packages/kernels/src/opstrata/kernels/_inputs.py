@@ -60,6 +60,13 @@ class Inputs(InputGenerator):
             return self.format_signature[role].storage_dtype
         return default or self.dtype
 
+    def fp8_of(self, role: str) -> torch.dtype:
+        """The format signature's dtype for this argument, or else the platform's own fp8."""
+        return self.dtype_of(role, get_platform(self.device).fp8_dtype)
+
+    def scale(self, value: float) -> Tensor:
+        return torch.full((), value, dtype=torch.float32, device=self.device)
+
     def normal(self, role: str, *size: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         values = self.randn(*size, dtype=torch.float32)
         return values.mul_(std).add_(mean).to(self.dtype_of(role))

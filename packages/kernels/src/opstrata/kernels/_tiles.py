@@ -6,11 +6,9 @@ being so. That is wanted for strides, which decide the width of a load. Every in
 the token count is therefore named in `do_not_specialize`, or goes through `inner_sizes`.
 """
 
-import contextlib
 import functools
 from collections.abc import Mapping
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,8 +20,6 @@ _LEAST_TILE = 2048
 _ELEMENTS_PER_WARP = 512
 _MOST_WARPS = 16  # 1024 threads on AMD
 _LOOP_BLOCK = 8192
-
-_ALREADY_CURRENT = contextlib.nullcontext()
 
 
 def cdiv(size: int, block: int) -> int:
@@ -51,14 +47,6 @@ def row_tile(width: int, widest: int) -> Mapping[str, int]:
 def multiprocessors(platform: Platform) -> int:
     """How many there are to fill; a data-centre GPU's order of magnitude where it is not known."""
     return platform.multiprocessors or 128
-
-
-def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current GPU, wherever its arguments are."""
-    index = tensor.get_device()
-    if index < 0 or index == torch.cuda.current_device():
-        return _ALREADY_CURRENT
-    return torch.cuda.device(index)
 
 
 def inner_sizes(tensor: Tensor) -> tuple[int, ...]:
@@ -96,3 +84,23 @@ def load_columns(starts, column, stride, mask, other=0.0):
 def safe_shift(peak):
     """What an online softmax subtracts: the peak so far, or 0 while that is still -inf."""
     return tl.where(peak == -float("inf"), 0.0, peak)
+
+
+@triton.jit
+def divide(values, divisor):
+    """`values / divisor`, rounded as IEEE does, with one division for each element of `divisor`.
+
+    Half-precision values often land on a tie between two fp8 values, where a product with the
+    reciprocal would round the other way. Adding its remainder once makes it exact (Markstein).
+    """
+    reciprocal = tl.div_rn(tl.full(divisor.shape, 1.0, tl.float32), divisor)
+    quotient = values * reciprocal
+    refined = tl.fma(tl.fma(-quotient, divisor, values), reciprocal, quotient)
+    return tl.where(refined == refined, refined, quotient)
+
+
+@triton.jit
+def ordered_bits(values):
+    """Unsigned integers in the order of these float32 values, with one integer for both zeros."""
+    bits = tl.where(values == 0, 0.0, values).to(tl.uint32, bitcast=True)
+    return tl.where(bits >> 31 == 1, ~bits, bits | 0x80000000)

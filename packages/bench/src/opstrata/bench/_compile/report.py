@@ -1,6 +1,7 @@
 """What cross-compiling found."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -11,9 +12,22 @@ from opstrata.bench._results.terminal import aligned
 from opstrata.verify import _files
 from opstrata.verify._report.records import title_of
 
-_HEADER = ("shape", "function", "registers", "spills", "shared", "loads", "tensor cores", "bytes")
+_HEADER = (
+    "shape",
+    "function",
+    "registers",
+    "spills",
+    "shared",
+    "resident",
+    "fill",
+    "loads",
+    "tensor cores",
+    "bytes",
+)
 _LEGEND = (
     "Registers are for each thread. Spills and shared memory are in bytes, and loads in bits. "
+    "Resident programs are those that fit on one multiprocessor, and fill is the share of the "
+    "multiprocessors that the grid gives a program. "
     "Bytes are those moved over the job's minimum, counted on the emulator, for a large call at "
     "a smaller shape. Shapes that share a build share a row. Nothing here ran on a GPU."
 )
@@ -81,6 +95,12 @@ class CompileReport:
             rows = [row for alike in groups.values() for row in _rows(alike, formats)]
             lines = aligned([_HEADER, *rows], left=2) if rows else []
             lines += [f"[{number}] {text}" for number, text in enumerate(formats, 1)]
+            lines += dict.fromkeys(
+                f"ptxas warns of {launch.name}: {text}"
+                for build in firsts
+                for launch in build.launches
+                for text in launch.warnings
+            )
             lines += [
                 f"{build.status.replace('failed', 'FAILED')} {_label(alike)}: {build.reason}"
                 for alike in groups.values()
@@ -129,6 +149,11 @@ def _label(alike: list[Build]) -> str:
     return " ".join(words)
 
 
+def _range_of_fill(launches: list[BuiltLaunch]) -> str:
+    shares = sorted({math.ceil(100 * launch.fill) for launch in launches})
+    return f"{shares[0]}%" if len(shares) == 1 else f"{shares[0]}..{shares[-1]}%"
+
+
 def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
     ratios = [build.traffic.ratio for build in alike if build.traffic]
     label, ratio = _label(alike), f"{max(ratios):.2f}x" if ratios else "-"
@@ -138,9 +163,12 @@ def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
         (
             "" if index else label,
             launch.name,
-            *map(
-                str, (launch.registers, launch.spill_bytes, launch.shared_bytes, launch.load_bits)
-            ),
+            str(launch.registers),
+            str(launch.spill_bytes),
+            str(launch.shared_bytes),
+            str(launch.resident),
+            _range_of_fill([build.launches[index] for build in alike]),
+            str(launch.load_bits),
             ", ".join(launch.tensor_cores) or "-",
             "" if index else ratio,
         )

@@ -112,6 +112,30 @@ def _print_dispatch(json: Path | None) -> None:
         sep="\n",
         soft_wrap=True,
     )
+    launches = _print_launches()
     if json is not None:
         payload = {"hardware": _files.hardware("cpu"), "costs": [asdict(cost) for cost in costs]}
-        _files.save(json, "dispatch", payload)
+        _files.save(json, "dispatch", {**payload, "launches": launches})
+
+
+def _print_launches() -> list[dict[str, object]]:
+    from opstrata.bench._results.terminal import aligned
+    from opstrata.emulator import is_emulated
+    from opstrata.verify._emulator import HAS_TRITON
+
+    if not HAS_TRITON or is_emulated():
+        console.print("\nLaunches were not timed: that needs triton, and no emulator.")
+        return []
+    from opstrata.bench._timing.launches import measure_launches
+
+    costs = measure_launches()
+    table = [["", "launches", "ns", "ratio for each launch"]]
+    table += [[c.op, str(c.launches), f"{c.nanoseconds:.0f}", f"{c.ratio:.2f}"] for c in costs]
+    console.print(
+        "\nThe host's cost of each op's Triton kernel, with the driver's last step left out, as a",
+        "ratio to a minimal kernel[grid](...) with one empty_like.\n",
+        *aligned(table),
+        sep="\n",
+        soft_wrap=True,
+    )
+    return [asdict(cost) for cost in costs]

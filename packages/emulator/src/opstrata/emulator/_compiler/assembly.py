@@ -20,6 +20,8 @@ class Usage(NamedTuple):
     spill_bytes: int
     loads: dict[int, int]  # The number of global load instructions of each width in bits.
     tensor_cores: tuple[str, ...]
+    warnings: tuple[str, ...] = ()  # What the assembler says may cost speed.
+    prefetched: int = 0  # The most groups of asynchronous loads that a wait leaves in flight.
 
 
 def usage(binary: Any) -> Usage:
@@ -54,7 +56,17 @@ def _nvidia(nvidia: Any, ptx: str, arch: int, fuses: bool) -> Usage:
         _most(r"(\d+) bytes spill stores", done.stderr),
         _tally(widths),
         tuple(sorted(set(cores))),
+        _performance_warnings(done.stderr),
+        max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)), default=0),
     )
+
+
+def _performance_warnings(log: str) -> tuple[str, ...]:
+    found = re.findall(r"(?:\((C\d+)\) )?Potential Performance Loss: (.*)", log)
+    texts = (
+        f"{code} {re.sub(r' in (the )?function .*', '', text)}".strip() for code, text in found
+    )
+    return tuple(dict.fromkeys(texts))
 
 
 def _flags(nvidia: Any, fuses: bool) -> list[str]:

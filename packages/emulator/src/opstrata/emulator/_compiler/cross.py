@@ -1,5 +1,6 @@
 """Build what a launcher would run on a GPU that is not here, and run none of it."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,10 @@ class BuiltLaunch:
     tensor_cores: tuple[str, ...]  # Of "mma", "wgmma", "tcgen05.mma" and "mfma".
     over_limit: str | None
     binary: str  # A hash, which two launches share if neither recompiled.
+    warnings: tuple[str, ...] = ()  # ptxas' own, about speed.
+    prefetched: int = 0  # On NVIDIA, the groups of loads that stay in flight while it computes.
+    resident: int = 0  # How many of its programs fit on one multiprocessor at a time.
+    fill: float = 0.0  # The share of the multiprocessors that the grid gives a program.
 
     @property
     def load_bits(self) -> int:
@@ -67,10 +72,12 @@ def cross_compile(target: str) -> Iterator[list[BuiltLaunch]]:
         if callable(grid):
             defaults = {p.name: p.default for p in kernel.params if p.has_default}
             grid = grid({**defaults, **dict(zip(kernel.arg_names, args, strict=False)), **kwargs})
+        if warmup:
+            return binary
         launch = _describe(binary, tuple(map(int, grid)), platform)
         if was_trial and launch.over_limit:  # The autotuner passes over this one.
             raise triton.errors.OutOfResources(0, 0, launch.over_limit)
-        if not warmup and launch not in launches:
+        if launch not in launches:
             launches.append(launch)
         return binary
 
@@ -89,15 +96,20 @@ def cross_compile(target: str) -> Iterator[list[BuiltLaunch]]:
 
 def _describe(binary: Any, grid: tuple[int, ...], platform: Platform) -> BuiltLaunch:
     used, limit = usage(binary), exceeded_limit(binary, platform)
+    warps, shared = binary.metadata.num_warps, binary.metadata.shared
     return BuiltLaunch(
         name=binary.name,
         grid=grid,
-        warps=binary.metadata.num_warps,
+        warps=warps,
         registers=used.registers,
         spill_bytes=used.spill_bytes,
-        shared_bytes=binary.metadata.shared,
+        shared_bytes=shared,
         loads=used.loads,
         tensor_cores=used.tensor_cores,
         over_limit=str(limit) if limit else _gpu.grid_problem(grid, platform),
         binary=binary.hash,
+        warnings=used.warnings,
+        prefetched=used.prefetched,
+        resident=_gpu.programs_per_multiprocessor(platform, warps, used.registers, shared),
+        fill=min(math.prod(grid) / _gpu.multiprocessors(platform), 1.0),
     )

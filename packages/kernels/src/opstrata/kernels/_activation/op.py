@@ -6,6 +6,7 @@ from torch.nn import functional
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
 from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import dense, triton_kernel
 
@@ -40,19 +41,19 @@ def _check(name: str, x: Tensor, approximate: str = "none") -> None:
 
 
 @triton_kernel(silu_and_mul, dense("x"))
-def _silu_and_mul_triton(x: Tensor) -> Tensor:
+def _silu_and_mul_triton(gpu: Gpu, x: Tensor) -> Tensor:
     from opstrata.kernels._activation.triton_kernel import launch
 
     _check("silu_and_mul", x)
-    return launch(x, "silu")
+    return launch(gpu, x, "silu")
 
 
 @triton_kernel(gelu_and_mul, dense("x"))
-def _gelu_and_mul_triton(x: Tensor, approximate: str) -> Tensor:
+def _gelu_and_mul_triton(gpu: Gpu, x: Tensor, approximate: str) -> Tensor:
     from opstrata.kernels._activation.triton_kernel import launch
 
     _check("gelu_and_mul", x, approximate)
-    return launch(x, "gelu" if approximate == "none" else "gelu_tanh")
+    return launch(gpu, x, "gelu" if approximate == "none" else "gelu_tanh")
 
 
 register_inductor(silu_and_mul, tokens={"x": -1})

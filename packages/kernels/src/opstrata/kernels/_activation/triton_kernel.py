@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
     inner_sizes,
     load_columns,
-    on_device_of,
     row_offsets,
     row_tile,
 )
@@ -17,17 +17,25 @@ from opstrata.kernels._tiles import (
 _WIDEST = 2048
 
 
-def launch(x: Tensor, activation: str) -> Tensor:
+def launch(gpu: Gpu, x: Tensor, activation: str) -> Tensor:
     width = x.shape[-1] // 2
-    out = x.new_empty((*x.shape[:-1], width))
+    out = gpu.empty((*x.shape[:-1], width), x.dtype)
     if not (elements := out.numel()):
         return out
     rows, tile = elements // width, row_tile(width, _WIDEST)
     programs = cdiv(rows, tile["ROWS"]) * cdiv(width, tile["BLOCK"])
-    with on_device_of(x):
-        gated_kernel[(programs,)](
-            x, out, rows, inner_sizes(x), x.stride(), activation, width, **tile
-        )
+    gpu.launch(
+        gated_kernel,
+        (programs,),
+        x,
+        out,
+        rows,
+        inner_sizes(x),
+        x.stride(),
+        activation,
+        width,
+        **tile,
+    )
     return out
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from opstrata.kernels._attention.op import LARGEST_HEAD
+from opstrata.kernels._attention.checks import LARGEST_HEAD
 from opstrata.kernels._inputs import Arguments, Inputs, nbytes, real_shapes, register_inputs
 from opstrata.signatures import Cost
 

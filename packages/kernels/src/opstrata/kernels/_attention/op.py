@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from opstrata.core import Declined, op
-from opstrata.kernels._checks import FLOATS, INDICES, expect, refuse_option, refuse_shape
+from opstrata.core import op
+from opstrata.kernels._attention.checks import check_caches, check_options, head_fits
+from opstrata.kernels._checks import FLOATS, INDICES, expect
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import matmul, widen
 from opstrata.kernels._registration import dense, triton_kernel
-
-LARGEST_HEAD = 256  # for the Triton kernel
 
 
 @op("opstrata::paged_attention")
@@ -66,30 +66,15 @@ def _check(
 ) -> None:
     name = "paged_attention"
     expect(name, "query", query, FLOATS, ("batch", "query_heads", "head_size"))
-    (batch, heads, size), same, device = query.shape, (query.dtype,), query.device
-    expect(name, "key_cache", key_cache, same, ("pages", "page_size", "kv_heads", size), device)
-    pages, page_size, kv_heads, _ = cache_shape = key_cache.shape
-    if pages == 0 or page_size == 0 or kv_heads == 0 or heads % kv_heads:
-        expected = f"[pages, page_size, kv_heads, {size}], not empty, with kv_heads dividing the "
-        refuse_shape(name, "key_cache", key_cache, f"{expected}{heads} heads of query")
-    expect(name, "value_cache", value_cache, same, cache_shape, device)
-    expect(name, "page_table", page_table, INDICES, (batch, "max_pages"), device)
-    expect(name, "seq_lens", seq_lens, INDICES, (batch,), device)
-    if not -math.inf < scale < math.inf:
-        refuse_option(name, "scale", scale, "finite")
-    if window is not None and window < 1:
-        refuse_option(name, "window", window, "positive, or None to see every token")
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
-        refuse_option(name, "soft_cap", soft_cap, "finite and positive, or None for no cap")
+    check_caches(name, query, key_cache, value_cache, (query.dtype,))
+    expect(name, "page_table", page_table, INDICES, (query.shape[0], "max_pages"), query.device)
+    expect(name, "seq_lens", seq_lens, INDICES, (query.shape[0],), query.device)
+    check_options(name, scale, window, soft_cap)
 
 
-def _head_fits(query: Tensor, *others: object, **named: object) -> bool | Declined:
-    too_large = query.dim() == 3 and query.shape[2] > LARGEST_HEAD
-    return not too_large or Declined(f"takes a head size of at most {LARGEST_HEAD}")
-
-
-@triton_kernel(paged_attention, dense("query", "key_cache", "value_cache"), when=_head_fits)
+@triton_kernel(paged_attention, dense("query", "key_cache", "value_cache"), when=head_fits)
 def _paged_attention_triton(
+    gpu: Gpu,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -102,4 +87,4 @@ def _paged_attention_triton(
     from opstrata.kernels._attention.triton_kernel import launch
 
     _check(query, key_cache, value_cache, page_table, seq_lens, scale, window, soft_cap)
-    return launch(query, key_cache, value_cache, page_table, seq_lens, scale, window, soft_cap)
+    return launch(gpu, query, key_cache, value_cache, page_table, seq_lens, scale, window, soft_cap)

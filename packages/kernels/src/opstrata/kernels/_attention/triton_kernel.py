@@ -13,32 +13,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._attention.splits import MOST_SPLITS, SPLITS_PER_STEP, join_kernel, tanh
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
     multiprocessors,
-    on_device_of,
     power_of_two,
     safe_shift,
 )
 from opstrata.platforms import get_platform
 
 # By element size and head size: tokens in a step, warps, pipeline stages and, on NVIDIA, how to
-# multiply float32. Three tf32 passes reach its accuracy, while there are registers for them.
+# multiply float32. Three tf32 passes reach its accuracy, while there are registers for them. The
+# load of page numbers takes two of the stages, so with fewer than five nothing is fetched ahead.
 _STEPS = {
-    (2, 64): (64, 4, 3, "ieee"),
-    (2, 128): (64, 4, 3, "ieee"),
-    (2, 256): (32, 4, 3, "ieee"),
+    (2, 64): (64, 4, 5, "ieee"),
+    (2, 128): (64, 4, 5, "ieee"),
+    (2, 256): (32, 4, 5, "ieee"),
     (4, 64): (32, 8, 1, "tf32x3"),
     (4, 128): (32, 8, 1, "tf32x3"),
     (4, 256): (16, 8, 1, "ieee"),
 }
 _HEADS = 16  # query heads in a program; the least that every target's `tl.dot` takes
+_SHORTEST_SPAN = 32  # tokens in a split
 _PROGRAMS_PER_MULTIPROCESSOR = 16  # Several waves, so that the last and partial one matters little.
-_MOST_SPLITS = 128
-_SPLITS_PER_STEP = 16
 
 
 def launch(
+    gpu: Gpu,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -48,7 +50,7 @@ def launch(
     window: int | None,
     soft_cap: float | None,
 ) -> Tensor:
-    out = torch.empty_like(query, memory_format=torch.contiguous_format)
+    out = gpu.empty(query.shape, query.dtype)
     if not out.numel():
         return out
     (batch, heads, size), (pages, page_size, kv_heads, _) = query.shape, key_cache.shape
@@ -60,35 +62,50 @@ def launch(
     # The lengths are on the device, so the grid allows for the longest that the table can hold.
     programs = batch * kv_heads * cdiv(group, _HEADS)
     wanted = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(platform), programs)
-    splits = max(min(wanted, window // _least_span(group), _MOST_SPLITS), 1)
-    sums = query.new_empty((batch, heads, splits, size), dtype=torch.float32)
-    statistics = query.new_empty((batch, heads, splits, 2), dtype=torch.float32)
-    with on_device_of(query):
-        attend_kernel[(programs, splits)](
-            query,
-            key_cache,
-            value_cache,
-            page_table,
-            seq_lens,
-            sums,
-            statistics,
-            query.stride(),
-            key_cache.stride(),
-            value_cache.stride(),
-            *page_table.stride(),
-            seq_lens.stride(0),
-            pages,
-            capacity,
-            window,
-            float(scale),
-            None if soft_cap is None else float(soft_cap),
-            page_size,
-            kv_heads,
-            **tile,
-        )
-        join_kernel[(batch * heads,)](
-            sums, statistics, out, splits, size, tile["BLOCK"], _MOST_SPLITS, _SPLITS_PER_STEP
-        )
+    # Long splits leave little to join, but an idle multiprocessor costs more than that.
+    span, to_fill = _least_span(group), power_of_two(cdiv(multiprocessors(platform), programs))
+    if window // span < to_fill:
+        span, wanted = _SHORTEST_SPAN, to_fill
+    splits = max(min(wanted, window // span, MOST_SPLITS), 1)
+    sums = gpu.empty((batch, heads, splits, size), torch.float32)
+    statistics = gpu.empty((batch, heads, splits, 2), torch.float32)
+    gpu.launch(
+        attend_kernel,
+        (programs, splits),
+        query,
+        key_cache,
+        value_cache,
+        page_table,
+        seq_lens,
+        sums,
+        statistics,
+        query.stride(),
+        key_cache.stride(),
+        value_cache.stride(),
+        *page_table.stride(),
+        seq_lens.stride(0),
+        pages,
+        capacity,
+        window,
+        span,
+        float(scale),
+        None if soft_cap is None else float(soft_cap),
+        page_size,
+        kv_heads,
+        **tile,
+    )
+    gpu.launch(
+        join_kernel,
+        (batch * heads,),
+        sums,
+        statistics,
+        out,
+        splits,
+        size,
+        tile["BLOCK"],
+        MOST_SPLITS,
+        SPLITS_PER_STEP,
+    )
     return out
 
 
@@ -106,8 +123,8 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, objec
     return {
         "GROUP": group,
         "SIZE": size,
-        "LEAST_SPAN": _least_span(group),
         "HEADS": _HEADS,
+        "GRAIN": _SHORTEST_SPAN,
         "TOKENS": tokens,
         "BLOCK": block,
         "PRECISION": precision,
@@ -117,7 +134,15 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, objec
 
 
 @triton.jit(
-    do_not_specialize=["table_row", "table_column", "lens_stride", "pages", "capacity", "window"],
+    do_not_specialize=[
+        "table_row",
+        "table_column",
+        "lens_stride",
+        "pages",
+        "capacity",
+        "window",
+        "least_span",
+    ],
     do_not_specialize_on_alignment=["page_table", "seq_lens"],
 )
 def attend_kernel(
@@ -137,14 +162,15 @@ def attend_kernel(
     pages,
     capacity,
     window,
+    least_span,
     scale,
     soft_cap,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    LEAST_SPAN: tl.constexpr,
     HEADS: tl.constexpr,
+    GRAIN: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -161,7 +187,7 @@ def attend_kernel(
     length = tl.load(seq_lens + sequence * lens_stride)
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
     reach = tl.minimum(length, window).to(tl.int32)
-    span = tl.maximum(tl.cdiv(reach, splits * TOKENS) * TOKENS, LEAST_SPAN)
+    span = tl.maximum(tl.cdiv(reach, splits * GRAIN) * GRAIN, least_span)
     first = length - reach + split * span
     end = tl.minimum(first + span, length)
 
@@ -189,7 +215,7 @@ def attend_kernel(
 
         scores = tl.dot(keys, tl.trans(queries), input_precision=PRECISION) * scale
         if soft_cap is not None:
-            scores = soft_cap * _tanh(scores / soft_cap)
+            scores = soft_cap * tanh(scores / soft_cap)
         scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=0))
         shift = safe_shift(new_peak)
@@ -206,49 +232,3 @@ def attend_kernel(
     tl.store(statistics + 2 * part + 1, total, mask=has_head)
     has_sum = (has_head & (total != 0))[None, :] & has_feature[:, None]
     tl.store(sums + part[None, :] * SIZE + feature[:, None], weighted, mask=has_sum)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def join_kernel(
-    sums,
-    statistics,
-    out,
-    splits,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
-    STEP: tl.constexpr,
-):
-    head = tl.program_id(0).to(tl.int64)
-    statistics += head * splits * 2
-    sums += head * splits * SIZE
-    every = tl.arange(0, MOST_SPLITS)
-    peaks = tl.load(statistics + 2 * every, mask=every < splits, other=-float("inf"))
-    shift = safe_shift(tl.max(peaks))
-
-    feature = tl.arange(0, BLOCK)[None, :]
-    totals, weighted = tl.zeros((STEP, 1), tl.float32), tl.zeros((STEP, BLOCK), tl.float32)
-    for start in range(0, splits, STEP):
-        split = start + tl.arange(0, STEP)[:, None]
-        peak = tl.load(statistics + 2 * split, mask=split < splits, other=-float("inf"))
-        total = tl.load(statistics + 2 * split + 1, mask=split < splits, other=0.0)
-        part = tl.load(
-            sums + split * SIZE + feature, mask=(total != 0) & (feature < SIZE), other=0.0
-        )
-        fade = tl.exp(peak - shift)
-        totals += total * fade
-        weighted += part * fade
-    whole = tl.sum(totals)
-    result = tl.sum(weighted, axis=0, keep_dims=True) / tl.where(whole == 0, 1.0, whole)
-    tl.store(out + head * SIZE + feature, result, mask=feature < SIZE)
-
-
-@triton.jit
-def _tanh(x):
-    """To float32's accuracy on every target. Near 0, where 1 - exp cancels, it is a Padé form."""
-    square, decay = x * x, tl.exp(-2.0 * tl.abs(x))
-    small = square < 0.5
-    above = tl.where(
-        small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, decay - 1.0, 1.0 - decay)
-    )
-    return above / tl.where(small, 945.0 + square * (420.0 + 15.0 * square), 1.0 + decay)

@@ -1,9 +1,10 @@
 """Inputs, shapes and costs of the cache write."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opstrata.kernels._inputs import Arguments, Inputs, nbytes, real_shapes, register_inputs
@@ -53,16 +54,54 @@ class WriteKvCacheInputs(Inputs):
         return {"index_put_": index_put} if _kept(slots) == slots.numel() else {}
 
 
+class WriteFp8KvCacheInputs(WriteKvCacheInputs):
+    def generate(
+        self, tokens: int, kv_heads: int, head_size: int, page_size: int = 16, padding: int = 0
+    ) -> dict[str, Any]:
+        """The value's scale is so small that its largest elements saturate."""
+        arguments = super().generate(tokens, kv_heads, head_size, page_size, padding)
+        for role in ("key_cache", "value_cache"):
+            arguments[role] = arguments[role].to(self.fp8_of(role))
+        return {**arguments, "key_scale": self.scale(0.03), "value_scale": self.scale(0.005)}
+
+    def cost(self, arguments: Arguments) -> Cost:
+        slots, new = arguments["slots"], arguments["key"][:1]
+        small = nbytes(slots, arguments["key_scale"], arguments["value_scale"])
+        return Cost(small + 2 * (nbytes(new) + new.numel()) * _kept(slots))
+
+    def make_valid(self, arguments: Arguments) -> None:
+        super().make_valid(arguments)
+        arguments["key_scale"].fill_(0.03)
+        arguments["value_scale"].fill_(0.03)
+
+    def fixed_arguments(self) -> Collection[str]:
+        return ("key_scale", "value_scale")
+
+    def baselines(self, arguments: Arguments) -> dict[str, Callable[..., Any]]:
+        if not (plain := super().baselines(arguments)):
+            return {}
+
+        def quantize_and_put(
+            key: Tensor, value: Tensor, key_scale: Tensor, value_scale: Tensor, **others: Tensor
+        ) -> None:
+            limits = torch.finfo(dtype := others["key_cache"].dtype)
+            key, value = (
+                (new.float() / scale).clamp_(limits.min, limits.max).to(dtype)
+                for new, scale in ((key, key_scale), (value, value_scale))
+            )
+            plain["index_put_"](key, value, **others)
+
+        return {"divide + index_put_": quantize_and_put}
+
+
 def _kept(slots: Tensor) -> int:
     return slots.numel() if slots.is_meta else int((slots >= 0).sum())
 
 
-register_inputs(
-    "write_kv_cache",
-    WriteKvCacheInputs,
-    standard=[
-        {"tokens": 7, "kv_heads": 3, "head_size": 64, "padding": 2},
-        {"tokens": 5, "kv_heads": 2, "head_size": 80, "page_size": 3},
-    ],
-    benchmark=real_shapes("kv_heads", "head_size"),
-)
+_STANDARD = [
+    {"tokens": 7, "kv_heads": 3, "head_size": 64, "padding": 2},
+    {"tokens": 5, "kv_heads": 2, "head_size": 80, "page_size": 3},
+]
+_REAL = real_shapes("kv_heads", "head_size")
+register_inputs("write_kv_cache", WriteKvCacheInputs, standard=_STANDARD, benchmark=_REAL)
+register_inputs("write_fp8_kv_cache", WriteFp8KvCacheInputs, standard=_STANDARD, benchmark=_REAL)

@@ -1,11 +1,21 @@
 """Writing new keys and values into a paged cache."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from opstrata.core import op
-from opstrata.kernels._checks import FLOATS, INDICES, expect
-from opstrata.kernels._registration import dense, triton_kernel
+from opstrata.kernels._checks import FLOATS, FP8, INDICES, expect, expect_scale
+from opstrata.kernels._launching import Gpu
+from opstrata.kernels._precision import widen
+from opstrata.kernels._registration import (
+    FP8_GPU,
+    dense,
+    takes_dtype,
+    triton_kernel,
+    with_fp8_caches,
+)
 
 
 @op("opstrata::write_kv_cache", mutates_args=("key_cache", "value_cache"))
@@ -18,6 +28,36 @@ def write_kv_cache(
     cache, such as the padding -1, is skipped. A slot given twice holds an undefined mix of the two.
     """
     _check(key, value, key_cache, value_cache, slots)
+    _write(key, value, key_cache, value_cache, slots)
+
+
+@op("opstrata::write_fp8_kv_cache", mutates_args=("key_cache", "value_cache"))
+def write_fp8_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    key_scale: Tensor,
+    value_scale: Tensor,
+) -> None:
+    """`write_kv_cache` into fp8 caches, which get `key / key_scale` and `value / value_scale`.
+
+    Each scale is one float32 element. A quotient beyond the caches' dtype becomes its largest
+    value, and NaN stays NaN. No gradient passes through.
+    """
+    _check_fp8(key, value, key_cache, value_cache, slots, key_scale, value_scale)
+    dtype, largest = key_cache.dtype, torch.finfo(key_cache.dtype).max
+    key, value = (
+        (widen(new.detach()) / scale.detach()).clamp(-largest, largest).to(dtype)
+        for new, scale in ((key, key_scale), (value, value_scale))
+    )
+    _write(key, value, key_cache, value_cache, slots)
+
+
+def _write(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
     pages, page_size = key_cache.shape[:2]
     if key.shape[0] == 0 or pages * page_size == 0:
         return
@@ -37,20 +77,68 @@ def write_kv_cache(
 def _check(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
-    name = "write_kv_cache"
+    _check_tensors("write_kv_cache", key, value, key_cache, value_cache, slots, (key.dtype,))
+
+
+@write_fp8_kv_cache.register_fake
+def _check_fp8(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    key_scale: Tensor,
+    value_scale: Tensor,
+) -> None:
+    name = "write_fp8_kv_cache"
+    _check_tensors(name, key, value, key_cache, value_cache, slots, FP8)
+    expect_scale(name, "key_scale", key_scale, key.device)
+    expect_scale(name, "value_scale", value_scale, key.device)
+
+
+def _check_tensors(
+    name: str,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    cache_dtypes: Sequence[torch.dtype],
+) -> None:
     expect(name, "key", key, FLOATS, ("tokens", "kv_heads", "head_size"))
     (tokens, heads, size), same, device = key.shape, (key.dtype,), key.device
     expect(name, "value", value, same, key.shape, device)
-    expect(name, "key_cache", key_cache, same, ("pages", "page_size", heads, size), device)
-    expect(name, "value_cache", value_cache, same, key_cache.shape, device)
+    expect(name, "key_cache", key_cache, cache_dtypes, ("pages", "page_size", heads, size), device)
+    expect(name, "value_cache", value_cache, (key_cache.dtype,), key_cache.shape, device)
     expect(name, "slots", slots, INDICES, (tokens,), device)
 
 
 @triton_kernel(write_kv_cache, dense("key", "value", "key_cache", "value_cache"))
 def _write_kv_cache_triton(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    gpu: Gpu, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
     from opstrata.kernels._kv_cache.triton_kernel import launch
 
     _check(key, value, key_cache, value_cache, slots)
-    launch(key, value, key_cache, value_cache, slots)
+    launch(gpu, key, value, key_cache, value_cache, slots)
+
+
+def _takes_caches(key: Tensor, value: Tensor, key_cache: Tensor, *others: Tensor) -> object:
+    return takes_dtype(key_cache)
+
+
+@triton_kernel(write_fp8_kv_cache, with_fp8_caches("key", "value"), FP8_GPU, when=_takes_caches)
+def _write_fp8_kv_cache_triton(
+    gpu: Gpu,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    key_scale: Tensor,
+    value_scale: Tensor,
+) -> None:
+    from opstrata.kernels._kv_cache.triton_kernel import launch
+
+    _check_fp8(key, value, key_cache, value_cache, slots, key_scale, value_scale)
+    launch(gpu, key, value, key_cache, value_cache, slots, key_scale, value_scale)

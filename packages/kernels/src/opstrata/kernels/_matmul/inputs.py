@@ -38,7 +38,7 @@ class ScaledMmInputs(Inputs):
         if format_ is None or format_.scale is None:
             # A signature that admits scales of any shape gets the mixed case, which no other gives.
             granularity = "tensor" if role == "b" and "b_scale" in formats else "channel"
-            dtype = self.dtype_of(role, torch.float8_e4m3fn)
+            dtype = self.fp8_of(role)
             format_ = TensorFormat(dtype, "scaled-fp8", ScaleFormat(torch.float32, granularity))
         # Rows differ in size, so that a scale taken from the wrong one shows.
         sizes = self.randn(rows, 1, dtype=torch.float32).mul_(0.5).exp_().mul_(std)

@@ -5,15 +5,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opstrata.core import Priority, op
-from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
+from opstrata.kernels._checks import FLOATS, FP8, expect, refuse_option, refuse_shape
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._matmul.torch_kernel import torch_applies, torch_scaled_mm
 from opstrata.kernels._precision import matmul
-from opstrata.kernels._registration import FP8_GPU, triton_kernel
+from opstrata.kernels._registration import FP8_GPU, takes_dtype, triton_kernel
 from opstrata.platforms import Requirement
 from opstrata.signatures import FormatSignature, ScaleFormat, TensorFormat
 
 BLOCK = 128
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 @op("opstrata::scaled_mm")
@@ -55,9 +55,9 @@ def _check(
 ) -> bool:
     """Whether the scales cover blocks."""
     name = "scaled_mm"
-    expect(name, "a", a, _FP8, ("M", "K"))
+    expect(name, "a", a, FP8, ("M", "K"))
     (rows, depth), device = a.shape, a.device
-    expect(name, "b", b, _FP8, (depth, "N"), device)
+    expect(name, "b", b, FP8, (depth, "N"), device)
     width = b.shape[1]
     expect(name, "a_scale", a_scale, (torch.float32, torch.float64), a_scale.shape, device)
     expect(name, "b_scale", b_scale, (a_scale.dtype,), b_scale.shape, device)
@@ -82,14 +82,17 @@ def _check(
 
 
 def _scaled(
-    granularity: str, a: tuple[int, int] | None = None, b: tuple[int, int] | None = None
+    granularity: str,
+    a: tuple[int, int] | None = None,
+    b: tuple[int, int] | None = None,
+    dtype: torch.dtype = torch.float8_e4m3fn,
 ) -> FormatSignature:
     scales = {
         "a": ScaleFormat(torch.float32, granularity, a),
         "b": ScaleFormat(torch.float32, granularity, b),
     }
     return FormatSignature(
-        {role: TensorFormat(_FP8[0], "scaled-fp8", scale) for role, scale in scales.items()}
+        {role: TensorFormat(dtype, "scaled-fp8", scale) for role, scale in scales.items()}
     )
 
 
@@ -97,14 +100,24 @@ _PER_TENSOR, _PER_CHANNEL = _scaled("tensor"), _scaled("channel")
 _PER_BLOCK = _scaled("block", (1, BLOCK), (BLOCK, BLOCK))
 # Dtypes alone decide these two, so selection is cached and does not compare the shapes above on
 # every call. The second also admits one scale for a with one for each column of b, and the reverse.
-_OPERANDS = FormatSignature(dict.fromkeys(("a", "b"), TensorFormat(_FP8[0])))
+_OPERANDS = FormatSignature(dict.fromkeys(("a", "b"), TensorFormat(torch.float8_e4m3fn)))
 _ANY_SCALES = FormatSignature(
     {**_OPERANDS, **dict.fromkeys(("a_scale", "b_scale"), TensorFormat(torch.float32))}
 )
+_FNUZ_PER_BLOCK = _scaled("block", (1, BLOCK), (BLOCK, BLOCK), torch.float8_e4m3fnuz)
+_FNUZ_ANY_SCALES = FormatSignature(
+    {**_ANY_SCALES, **dict.fromkeys(("a", "b"), TensorFormat(torch.float8_e4m3fnuz))}
+)
 
 
-@triton_kernel(scaled_mm, (_PER_CHANNEL, _PER_TENSOR, _PER_BLOCK, _ANY_SCALES), FP8_GPU)
+@triton_kernel(
+    scaled_mm,
+    (_PER_CHANNEL, _PER_TENSOR, _PER_BLOCK, _ANY_SCALES, _FNUZ_PER_BLOCK, _FNUZ_ANY_SCALES),
+    FP8_GPU,
+    when=lambda a, b, a_scale, b_scale, bias, out_dtype: takes_dtype(a),
+)
 def _scaled_mm_triton(
+    gpu: Gpu,
     a: Tensor,
     b: Tensor,
     a_scale: Tensor,
@@ -115,7 +128,7 @@ def _scaled_mm_triton(
     from opstrata.kernels._matmul.triton_kernel import launch
 
     blockwise = _check(a, b, a_scale, b_scale, bias, out_dtype)
-    return launch(a, b, a_scale, b_scale, bias, out_dtype, blockwise)
+    return launch(gpu, a, b, a_scale, b_scale, bias, out_dtype, blockwise)
 
 
 @scaled_mm.kernel(

@@ -1,31 +1,46 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The fp8 product on tensor cores.
+"""The fp8 product on tensor cores, in one binary for decode and one for prefill.
 
-Decode wants many narrow tiles, to stream the weights, and prefill wants large ones. One binary
-holds both and branches on M, so that no token count ever starts a compile.
+Decode streams the weights, so it has narrow tiles that share a multiprocessor, and it splits K if
+there are too few of them. Prefill has large tiles. The first call builds both, so that no token
+count ever starts a compile.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.kernels._tiles import cdiv, on_device_of
-from opstrata.platforms import get_platform
+from opstrata.kernels._launching import Gpu
+from opstrata.kernels._tiles import cdiv, multiprocessors, own_indices
+from opstrata.platforms import Platform, get_platform
 
 _STEP = tl.constexpr(128)  # along K, and the size of a scale's block
-_FEW_ROWS, _FEW_COLUMNS = tl.constexpr(64), tl.constexpr(32)
-_ROWS, _COLUMNS = tl.constexpr(128), tl.constexpr(128)
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share b in L2
-_MOST_FOR_FEW = tl.constexpr(128)
-_WARPS = 8
+_MOST_FOR_DECODE = 128  # rows
+_MOST_SPLITS = 8
+_SUM_BLOCK = 1024
 
-# Pipeline depths of the narrow and the large tile, by how much shared memory there is.
-_STAGES = {("cuda", 9): (8, 4), ("cuda", 10): (8, 4), ("cuda", None): (6, 3)}
-_OTHER_STAGES = (2, 2)
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def _tiles(platform: Platform) -> tuple[_Tile, _Tile]:
+    """For decode and for prefill. How deep a pipeline can be depends on the shared memory."""
+    if platform.is_hip():
+        return _Tile(64, 32, 4, 2), _Tile(128, 128, 8, 2)
+    has_much = platform.arch is not None and platform.arch[0] in (9, 10)
+    return _Tile(64, 32, 4, 4), _Tile(128, 128, 8, 4 if has_much else 3)
 
 
 def launch(
+    gpu: Gpu,
     a: Tensor,
     b: Tensor,
     a_scale: Tensor,
@@ -35,34 +50,36 @@ def launch(
     blockwise: bool,
 ) -> Tensor:
     rows, (depth, width) = a.shape[0], b.shape
-    out = a.new_empty((rows, width), dtype=out_dtype)
+    out = gpu.empty((rows, width), out_dtype)
     if not (rows and width):
         return out
-    few = rows <= _MOST_FOR_FEW.value
-    tile = (_FEW_ROWS, _FEW_COLUMNS) if few else (_ROWS, _COLUMNS)
     platform = get_platform(a.device)
-    kind, major = platform.kind, platform.arch and platform.arch[0]
-    stages = _STAGES.get((kind, major)) or _STAGES.get((kind, None), _OTHER_STAGES)
-    with on_device_of(a):
-        scaled_mm_kernel[(cdiv(rows, tile[0].value) * cdiv(width, tile[1].value),)](
-            a,
-            b,
-            a_scale,
-            b_scale,
-            bias,
-            out,
-            rows,
-            a.stride(),
-            b.stride(),
-            *_broadcast_strides(a_scale),
-            *_broadcast_strides(b_scale),
-            0 if bias is None else bias.stride(0),
-            depth,
-            width,
-            blockwise,
-            *stages,
-            num_warps=_WARPS,
-        )
+    decode, prefill = _tiles(platform)
+    # The row count plays no part, so that a row's result does not depend on it within decode.
+    wanted = cdiv(multiprocessors(platform), cdiv(width, decode.columns))
+    steps = max(cdiv(depth, _STEP.value), 1)
+    steps_each = cdiv(steps, min(wanted, _MOST_SPLITS))
+    splits, is_decode = cdiv(steps, steps_each), rows <= _MOST_FOR_DECODE
+    parts = out
+    if splits > 1:
+        parts = gpu.empty((splits, rows if is_decode else 0, width), torch.float32)
+
+    strides = (a.stride(), b.stride(), *_broadcast_strides(a_scale), *_broadcast_strides(b_scale))
+    bias_stride = 0 if bias is None else bias.stride(0)
+    for tile, target, span in ((decode, parts, steps_each), (prefill, out, steps)):
+        arguments = (a, b, a_scale, b_scale, bias, target, rows, *strides, bias_stride)
+        constants = (depth, width, blockwise, span * _STEP.value, tile.rows, tile.columns)
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        if (tile is decode) == is_decode:
+            grid = cdiv(rows, tile.rows) * cdiv(width, tile.columns), cdiv(steps, span)
+            gpu.launch(scaled_mm_kernel, grid, *arguments, *constants, **options)
+        else:
+            gpu.compile(scaled_mm_kernel, *arguments, *constants, **options)
+    summing = (parts, out, rows * width, splits, _SUM_BLOCK)
+    if splits > 1 and is_decode:
+        gpu.launch(sum_splits_kernel, (cdiv(rows * width, _SUM_BLOCK),), *summing)
+    elif splits > 1:
+        gpu.compile(sum_splits_kernel, *summing)
     return out
 
 
@@ -92,60 +109,14 @@ def scaled_mm_kernel(
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKWISE: tl.constexpr,
-    FEW_STAGES: tl.constexpr,
-    STAGES: tl.constexpr,
-):
-    left = (a, a_strides[0], a_strides[1], a_scale, a_scale_row, a_scale_step)
-    right = (b, b_strides[1], b_strides[0], b_scale, b_scale_column, b_scale_step)
-    if rows <= _MOST_FOR_FEW:
-        _tile(
-            left,
-            right,
-            bias,
-            bias_stride,
-            out,
-            rows,
-            DEPTH,
-            WIDTH,
-            BLOCKWISE,
-            _FEW_ROWS,
-            _FEW_COLUMNS,
-            FEW_STAGES,
-        )
-    else:
-        _tile(
-            left,
-            right,
-            bias,
-            bias_stride,
-            out,
-            rows,
-            DEPTH,
-            WIDTH,
-            BLOCKWISE,
-            _ROWS,
-            _COLUMNS,
-            STAGES,
-        )
-
-
-@triton.jit
-def _tile(
-    left,
-    right,
-    bias,
-    bias_stride,
-    out,
-    rows,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCKWISE: tl.constexpr,
+    SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
-    a, a_row, a_depth, a_scale, a_scale_row, a_scale_step = left
-    b, b_column, b_depth, b_scale, b_scale_column, b_scale_step = right
+    """One tile's sum over SPAN elements of K. Each split of K has a matrix of its own in `out`."""
+    a_row, a_depth = a_strides
+    b_depth, b_column = b_strides
+    split = tl.program_id(1)
     PER_BAND: tl.constexpr = _BAND * ((WIDTH + COLUMNS - 1) // COLUMNS)
     band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
@@ -161,7 +132,7 @@ def _tile(
     if BLOCKWISE:
         b_scale += first_column // _STEP * b_scale_column
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, DEPTH, _STEP, num_stages=STAGES):
+    for start in range(split * SPAN, tl.minimum((split + 1) * SPAN, DEPTH), _STEP):
         a_mask, b_mask = has_row[:, None], has_column[None, :]
         if DEPTH // _STEP * _STEP != DEPTH:
             a_mask = a_mask & (lane[None, :] < DEPTH - start)
@@ -175,12 +146,22 @@ def _tile(
             total += tl.dot(a_tile, b_tile) * scale[:, None]
         else:
             # Hopper sums fp8 products in fewer bits than float32, so move each step's sum out.
-            total = tl.dot(a_tile, b_tile, total, max_num_imprecise_acc=_STEP)
+            total += tl.dot(a_tile, b_tile)
 
     if not BLOCKWISE:
         total *= tl.load(a_scale, mask=has_row, other=0.0)[:, None]
         total *= tl.load(b_scale + column * b_scale_column, mask=has_column)[None, :]
     if bias is not None:
-        total += tl.load(bias + column * bias_stride, mask=has_column).to(tl.float32)[None, :]
-    mask = has_row[:, None] & has_column[None, :]
-    tl.store(out + row[:, None] * WIDTH + column[None, :], total, mask=mask)
+        shift = tl.load(bias + column * bias_stride, mask=has_column & (split == 0), other=0.0)
+        total += shift.to(tl.float32)[None, :]
+    out += (split.to(tl.int64) * rows + row[:, None]) * WIDTH + column[None, :]
+    tl.store(out, total, mask=has_row[:, None] & has_column[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_splits_kernel(parts, out, count, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+    index = own_indices(BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + split * count + index, mask=index < count, other=0.0)
+    tl.store(out + index, total, mask=index < count)

@@ -8,6 +8,7 @@ from torch import Tensor
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, expect, refuse_option
 from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import dense, triton_kernel
 
@@ -71,16 +72,17 @@ def _check(
 
 @triton_kernel(rms_norm, dense("x", or_float32=["weight"]))
 def _rms_norm_triton(
-    x: Tensor, weight: Tensor, eps: float, weight_offset: float, cast_before_weight: bool
+    gpu: Gpu, x: Tensor, weight: Tensor, eps: float, weight_offset: float, cast_before_weight: bool
 ) -> Tensor:
     from opstrata.kernels._norm.triton_kernel import launch
 
     _check("rms_norm", x, None, weight, eps, weight_offset)
-    return launch(x, None, None, weight, eps, weight_offset, cast_before_weight)
+    return launch(gpu, x, None, None, weight, eps, weight_offset, cast_before_weight)
 
 
 @triton_kernel(fused_add_rms_norm, dense("x", "residual", or_float32=["weight"]))
 def _fused_add_rms_norm_triton(
+    gpu: Gpu,
     x: Tensor,
     residual: Tensor,
     weight: Tensor,
@@ -91,8 +93,8 @@ def _fused_add_rms_norm_triton(
     from opstrata.kernels._norm.triton_kernel import launch
 
     _check("fused_add_rms_norm", x, residual, weight, eps, weight_offset)
-    total = torch.empty_like(x, memory_format=torch.contiguous_format)
-    return launch(x, residual, total, weight, eps, weight_offset, cast_before_weight), total
+    total = gpu.empty(x.shape, x.dtype)
+    return launch(gpu, x, residual, total, weight, eps, weight_offset, cast_before_weight), total
 
 
 register_inductor(rms_norm, tokens={"x": -1})

@@ -1,16 +1,15 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Both norms in one kernel. A row of up to 16384 is read once, and a wider one twice."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
     inner_sizes,
     load_columns,
-    on_device_of,
     own_indices,
     row_offsets,
     row_tile,
@@ -20,6 +19,7 @@ _WIDEST = 16384
 
 
 def launch(
+    gpu: Gpu,
     x: Tensor,
     residual: Tensor | None,
     total: Tensor | None,
@@ -29,29 +29,30 @@ def launch(
     cast_before_weight: bool,
 ) -> Tensor:
     """The normalised rows. Given a `residual`, the sum is written to the contiguous `total`."""
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    out = gpu.empty(x.shape, x.dtype)
     if not (elements := x.numel()):
         return out
     width = x.shape[-1]
     rows, tile = elements // width, row_tile(width, _WIDEST)
-    with on_device_of(x):
-        rms_norm_kernel[(cdiv(rows, tile["ROWS"]),)](
-            x,
-            residual,
-            weight,
-            out,
-            total,
-            rows,
-            inner_sizes(x),
-            x.stride(),
-            (0,) if residual is None else residual.stride(),
-            weight.stride(0),
-            float(eps),
-            float(weight_offset),
-            cast_before_weight,
-            width,
-            **tile,
-        )
+    gpu.launch(
+        rms_norm_kernel,
+        (cdiv(rows, tile["ROWS"]),),
+        x,
+        residual,
+        weight,
+        out,
+        total,
+        rows,
+        inner_sizes(x),
+        x.stride(),
+        (0,) if residual is None else residual.stride(),
+        weight.stride(0),
+        float(eps),
+        float(weight_offset),
+        cast_before_weight,
+        width,
+        **tile,
+    )
     return out
 
 

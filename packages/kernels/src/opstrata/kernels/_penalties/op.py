@@ -5,6 +5,7 @@ from torch import Tensor
 
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, INDICES, expect, refuse_option, refuse_shape
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import dense, triton_kernel
 from opstrata.signatures import format_signatures
@@ -91,15 +92,18 @@ def _check_penalties(
 
 
 @triton_kernel(get_token_bin_counts_and_mask, format_signatures("tokens", "dense", INDICES))
-def _counts_triton(tokens: Tensor, vocab_size: int, num_seqs: int) -> tuple[Tensor, Tensor]:
+def _counts_triton(
+    gpu: Gpu, tokens: Tensor, vocab_size: int, num_seqs: int
+) -> tuple[Tensor, Tensor]:
     from opstrata.kernels._penalties.triton_kernel import launch_counts
 
     _check_counts(tokens, vocab_size, num_seqs)
-    return launch_counts(tokens, vocab_size)
+    return launch_counts(gpu, tokens, vocab_size)
 
 
 @triton_kernel(apply_penalties, dense("logits", or_float32=["presence", "frequency", "repetition"]))
 def _apply_penalties_triton(
+    gpu: Gpu,
     logits: Tensor,
     prompt_tokens: Tensor,
     output_tokens: Tensor,
@@ -110,4 +114,6 @@ def _apply_penalties_triton(
     from opstrata.kernels._penalties.triton_kernel import launch_penalties
 
     _check_penalties(logits, prompt_tokens, output_tokens, presence, frequency, repetition)
-    return launch_penalties(logits, prompt_tokens, output_tokens, presence, frequency, repetition)
+    return launch_penalties(
+        gpu, logits, prompt_tokens, output_tokens, presence, frequency, repetition
+    )

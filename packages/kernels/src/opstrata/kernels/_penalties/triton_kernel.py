@@ -10,24 +10,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.kernels._tiles import cdiv, on_device_of, own_indices
+from opstrata.kernels._launching import Gpu
+from opstrata.kernels._tiles import cdiv, own_indices
 
 _BLOCK = 4096  # of the vocabulary
 _IDS = 512
 
 
-def launch_counts(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+def launch_counts(gpu: Gpu, tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     rows, length = tokens.shape
-    counts = tokens.new_empty((rows, vocab), dtype=torch.int64)
-    present = tokens.new_empty((rows, vocab), dtype=torch.bool)
+    counts = gpu.empty((rows, vocab), torch.int64)
+    present = gpu.empty((rows, vocab), torch.bool)
     if rows:
-        with on_device_of(tokens):
-            clear_kernel[(rows, cdiv(vocab, _BLOCK))](counts, present, vocab, _BLOCK)
-            count_kernel[(rows, _blocks(length))](*_ids(tokens), counts, present, vocab, _IDS)
+        gpu.launch(clear_kernel, (rows, cdiv(vocab, _BLOCK)), counts, present, vocab, _BLOCK)
+        gpu.launch(
+            count_kernel, (rows, _blocks(length)), *_ids(tokens), counts, present, vocab, _IDS
+        )
     return counts, present
 
 
 def launch_penalties(
+    gpu: Gpu,
     logits: Tensor,
     prompt: Tensor,
     output: Tensor,
@@ -36,26 +39,29 @@ def launch_penalties(
     repetition: Tensor,
 ) -> Tensor:
     rows, vocab = logits.shape
-    out = logits.new_empty((rows, vocab))
+    out = gpu.empty((rows, vocab), logits.dtype)
     if not rows:
         return out
-    tally = logits.new_empty((rows, vocab), dtype=torch.int32)
+    tally = gpu.empty((rows, vocab), torch.int32)
     shared = (logits, logits.stride(), out, tally, *_ids(output))
     repeat = (repetition, repetition.stride(0))
     longest = max(prompt.shape[1], output.shape[1])
-    with on_device_of(logits):
-        copy_kernel[(rows, cdiv(vocab, _BLOCK))](*shared, vocab, _IDS, _BLOCK)
-        prompt_kernel[(rows, _blocks(longest))](*shared, *_ids(prompt), *repeat, vocab, _IDS)
-        output_kernel[(rows, _blocks(output.shape[1]))](
-            *shared,
-            *repeat,
-            presence,
-            presence.stride(0),
-            frequency,
-            frequency.stride(0),
-            vocab,
-            _IDS,
-        )
+    gpu.launch(copy_kernel, (rows, cdiv(vocab, _BLOCK)), *shared, vocab, _IDS, _BLOCK)
+    gpu.launch(
+        prompt_kernel, (rows, _blocks(longest)), *shared, *_ids(prompt), *repeat, vocab, _IDS
+    )
+    gpu.launch(
+        output_kernel,
+        (rows, _blocks(output.shape[1])),
+        *shared,
+        *repeat,
+        presence,
+        presence.stride(0),
+        frequency,
+        frequency.stride(0),
+        vocab,
+        _IDS,
+    )
     return out
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, expect, refuse_option, refuse_shape
 from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import FP8_GPU, dense, triton_kernel
 
@@ -49,10 +50,10 @@ def _checked_group(x: Tensor, group_size: int | None) -> int:
 
 
 @triton_kernel(quantize_fp8, dense("x"), FP8_GPU)
-def _quantize_fp8_triton(x: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+def _quantize_fp8_triton(gpu: Gpu, x: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
     from opstrata.kernels._quantize.triton_kernel import launch
 
-    return launch(x, _checked_group(x, group_size), LARGEST, LEAST_SCALE)
+    return launch(gpu, x, _checked_group(x, group_size), LARGEST, LEAST_SCALE)
 
 
 register_inductor(quantize_fp8, tokens={"x": -1})

@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
+    divide,
     inner_sizes,
     load_columns,
-    on_device_of,
     own_indices,
     row_offsets,
     row_tile,
@@ -19,26 +20,29 @@ from opstrata.kernels._tiles import (
 _WIDEST = 32768
 
 
-def launch(x: Tensor, group: int, largest: float, least_scale: float) -> tuple[Tensor, Tensor]:
+def launch(
+    gpu: Gpu, x: Tensor, group: int, largest: float, least_scale: float
+) -> tuple[Tensor, Tensor]:
     *leading, width = x.shape
-    data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scale = x.new_empty((*leading, cdiv(width, group)), dtype=torch.float32)
+    data = gpu.empty(x.shape, torch.float8_e4m3fn)
+    scale = gpu.empty((*leading, cdiv(width, group)), torch.float32)
     if groups := scale.numel():
         tile = row_tile(group, _WIDEST)
-        with on_device_of(x):
-            quantize_kernel[(cdiv(groups, tile["ROWS"]),)](
-                x,
-                data,
-                scale,
-                groups,
-                inner_sizes(x),
-                x.stride(),
-                largest,
-                least_scale,
-                width,
-                group,
-                **tile,
-            )
+        gpu.launch(
+            quantize_kernel,
+            (cdiv(groups, tile["ROWS"]),),
+            x,
+            data,
+            scale,
+            groups,
+            inner_sizes(x),
+            x.stride(),
+            largest,
+            least_scale,
+            width,
+            group,
+            **tile,
+        )
     return data, scale
 
 
@@ -78,9 +82,7 @@ def quantize_kernel(
         if GROUP <= BLOCK:
             bits = _magnitude_bits(values)
             scale = _store_scale(scales + group, group < groups, bits, LARGEST, LEAST_SCALE)
-        # Half-precision inputs often land on a tie between two fp8 values, where an approximate
-        # quotient would round the other way. No clamp: the conversion saturates.
-        quotient = tl.div_rn(values, tl.broadcast_to(scale, (ROWS, BLOCK)))
+        quotient = divide(values, scale)  # At most 448 but for rounding, so it needs no clamp.
         tl.store(data + start + lane, quotient.to(data.dtype.element_ty), mask=mask)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, INDICES, expect, refuse_shape
 from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import dense, triton_kernel
 
@@ -61,12 +62,17 @@ def _check(positions: Tensor, query: Tensor, key: Tensor, cache: Tensor) -> None
 
 @triton_kernel(rope, dense("query", "key", or_float32=["cos_sin_cache"]))
 def _rope_triton(
-    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, interleaved: bool
+    gpu: Gpu,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
     from opstrata.kernels._rope.triton_kernel import launch
 
     _check(positions, query, key, cos_sin_cache)
-    return launch(positions, query, key, cos_sin_cache, interleaved)
+    return launch(gpu, positions, query, key, cos_sin_cache, interleaved)
 
 
 register_inductor(rope, tokens={"positions": 1, "query": 1, "key": 1}, tables=["cos_sin_cache"])

@@ -4,46 +4,47 @@
 import functools
 from collections.abc import Mapping
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.kernels._tiles import cdiv, load_columns, on_device_of, own_indices, power_of_two
+from opstrata.kernels._launching import Gpu
+from opstrata.kernels._tiles import cdiv, load_columns, own_indices, power_of_two
 
 _MOST_PAIRS = 4096  # in a tile
 _PAIRS_PER_WARP = 512
 
 
 def launch(
-    positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, interleaved: bool
+    gpu: Gpu, positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    query_out = torch.empty_like(query, memory_format=torch.contiguous_format)
-    key_out = torch.empty_like(key, memory_format=torch.contiguous_format)
+    query_out = gpu.empty(query.shape, query.dtype)
+    key_out = gpu.empty(key.shape, key.dtype)
     (tokens, query_heads, size), kv_heads = query.shape, key.shape[1]
     max_position, rotary = cache.shape
     if tokens and (heads := query_heads + kv_heads):
         tile = _tile(heads, rotary // 2)
-        with on_device_of(query):
-            rope_kernel[(tokens, cdiv(heads, tile["HEADS"]))](
-                positions,
-                query,
-                key,
-                cache,
-                query_out,
-                key_out,
-                max_position,
-                positions.stride(0),
-                query.stride(),
-                key.stride(),
-                cache.stride(),
-                query_heads,
-                kv_heads,
-                size,
-                rotary // 2,
-                interleaved,
-                **tile,
-            )
+        gpu.launch(
+            rope_kernel,
+            (tokens, cdiv(heads, tile["HEADS"])),
+            positions,
+            query,
+            key,
+            cache,
+            query_out,
+            key_out,
+            max_position,
+            positions.stride(0),
+            query.stride(),
+            key.stride(),
+            cache.stride(),
+            query_heads,
+            kv_heads,
+            size,
+            rotary // 2,
+            interleaved,
+            **tile,
+        )
     return query_out, key_out
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from opstrata.core import op
 from opstrata.kernels._checks import FLOATS, expect, refuse_option
 from opstrata.kernels._inductor import register_inductor
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import widen
 from opstrata.kernels._registration import dense, triton_kernel
 
@@ -31,11 +32,11 @@ def _check(x: Tensor, temperature: float) -> None:
 
 
 @triton_kernel(softmax, dense("x"))
-def _softmax_triton(x: Tensor, temperature: float) -> Tensor:
+def _softmax_triton(gpu: Gpu, x: Tensor, temperature: float) -> Tensor:
     from opstrata.kernels._softmax.triton_kernel import launch
 
     _check(x, temperature)
-    return launch(x, temperature)
+    return launch(gpu, x, temperature)
 
 
 register_inductor(softmax, tokens={"x": -1})

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
     inner_sizes,
     load_columns,
     multiprocessors,
-    on_device_of,
     own_indices,
     row_offsets,
     row_tile,
@@ -34,36 +34,37 @@ _MOST_SPLITS = 32
 _SCAN, _WRITE, _BOTH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
-def launch(x: Tensor, temperature: float) -> Tensor:
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+def launch(gpu: Gpu, x: Tensor, temperature: float) -> Tensor:
+    out = gpu.empty(x.shape, x.dtype)
     if not (elements := x.numel()):
         return out
     width = x.shape[-1]
     rows = elements // width
     shared = (x, out, inner_sizes(x), x.stride(), width, math.log2(math.e) / temperature)
-    with on_device_of(x):
-        tail = _TAIL if width > _WIDEST and width % 16 == 0 else 0
-        if width <= _WIDEST + tail:
-            tile = row_tile(min(width, _WIDEST), _WIDEST)
-            softmax_kernel[(cdiv(rows, tile["ROWS"]),)](*shared, rows, tail, **tile)
-            return out
-        # With rows enough to fill the GPU, one program makes both passes and can find the second
-        # in L2. Fewer rows are split, and a second launch joins the statistics of the splits.
-        wanted = cdiv(multiprocessors(get_platform(x.device)), rows)
-        blocks = cdiv(width, _BLOCK)
-        blocks_each = cdiv(blocks, min(wanted, _MOST_SPLITS))
-        splits = cdiv(blocks, blocks_each)
-        statistics = x.new_empty((rows, splits, 2), dtype=torch.float32)
-        for phase in (_BOTH,) if splits == 1 else (_SCAN, _WRITE):
-            wide_softmax_kernel[(rows, splits)](
-                *shared,
-                statistics,
-                blocks_each,
-                phase.value,
-                _BLOCK,
-                _MOST_SPLITS,
-                num_warps=_WARPS,
-            )
+    tail = _TAIL if width > _WIDEST and width % 16 == 0 else 0
+    if width <= _WIDEST + tail:
+        tile = row_tile(min(width, _WIDEST), _WIDEST)
+        gpu.launch(softmax_kernel, (cdiv(rows, tile["ROWS"]),), *shared, rows, tail, **tile)
+        return out
+    # With rows enough to fill the GPU, one program makes both passes and can find the second
+    # in L2. Fewer rows are split, and a second launch joins the statistics of the splits.
+    wanted = cdiv(multiprocessors(get_platform(x.device)), rows)
+    blocks = cdiv(width, _BLOCK)
+    blocks_each = cdiv(blocks, min(wanted, _MOST_SPLITS))
+    splits = cdiv(blocks, blocks_each)
+    statistics = gpu.empty((rows, splits, 2), torch.float32)
+    for phase in (_BOTH,) if splits == 1 else (_SCAN, _WRITE):
+        gpu.launch(
+            wide_softmax_kernel,
+            (rows, splits),
+            *shared,
+            statistics,
+            blocks_each,
+            phase.value,
+            _BLOCK,
+            _MOST_SPLITS,
+            num_warps=_WARPS,
+        )
     return out
 
 

@@ -1,0 +1,60 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""What both attention kernels share: the joining of a sequence's splits, and the soft cap.
+
+A split leaves three things for each query head: its greatest score, the total of its weights, and
+the weighted sum of its values.
+"""
+
+import triton
+import triton.language as tl
+
+from opstrata.kernels._tiles import safe_shift
+
+MOST_SPLITS = 128
+SPLITS_PER_STEP = 16
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(
+    sums,
+    statistics,
+    out,
+    splits,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    head = tl.program_id(0).to(tl.int64)
+    statistics += head * splits * 2
+    sums += head * splits * SIZE
+    every = tl.arange(0, MOST_SPLITS)
+    peaks = tl.load(statistics + 2 * every, mask=every < splits, other=-float("inf"))
+    shift = safe_shift(tl.max(peaks))
+
+    feature = tl.arange(0, BLOCK)[None, :]
+    totals, weighted = tl.zeros((STEP, 1), tl.float32), tl.zeros((STEP, BLOCK), tl.float32)
+    for start in range(0, splits, STEP):
+        split = start + tl.arange(0, STEP)[:, None]
+        peak = tl.load(statistics + 2 * split, mask=split < splits, other=-float("inf"))
+        total = tl.load(statistics + 2 * split + 1, mask=split < splits, other=0.0)
+        part = tl.load(
+            sums + split * SIZE + feature, mask=(total != 0) & (feature < SIZE), other=0.0
+        )
+        fade = tl.exp(peak - shift)
+        totals += total * fade
+        weighted += part * fade
+    whole = tl.sum(totals)
+    result = tl.sum(weighted, axis=0, keep_dims=True) / tl.where(whole == 0, 1.0, whole)
+    tl.store(out + head * SIZE + feature, result, mask=feature < SIZE)
+
+
+@triton.jit
+def tanh(x):
+    """To float32's accuracy on every target. Near 0, where 1 - exp cancels, it is a Padé form."""
+    square, decay = x * x, tl.exp(-2.0 * tl.abs(x))
+    small = square < 0.5
+    above = tl.where(
+        small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, decay - 1.0, 1.0 - decay)
+    )
+    return above / tl.where(small, 945.0 + square * (420.0 + 15.0 * square), 1.0 + decay)

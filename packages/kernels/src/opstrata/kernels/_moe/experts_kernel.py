@@ -1,0 +1,217 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""The experts in four launches: group, the gated product, the down product, and the weighted sum.
+
+A pair is one token with one of its experts, and has the number `token * top_k + rank`. The pairs
+are grouped by expert, so that a tile of them reads that expert's weights once. Nothing is added
+atomically, so every run gives the same bits.
+
+The products are transposed, with features along the rows and pairs along the columns. Hopper's
+`wgmma` needs 64 rows, which an expert's few tokens could not fill at decode.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opstrata.kernels._launching import Gpu
+from opstrata.kernels._tiles import cdiv, own_indices, power_of_two
+from opstrata.platforms import get_platform
+
+_SCAN_BLOCK = 1024  # pairs
+_SUM_BLOCK = 512  # features
+
+
+class _Tile(NamedTuple):
+    features: int
+    pairs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# For decode and for prefill, by element size.
+_TILES = {
+    2: (_Tile(64, 16, 64, 4, 4), _Tile(128, 64, 64, 8, 3)),
+    4: (_Tile(64, 16, 32, 4, 2), _Tile(64, 32, 32, 8, 2)),
+}
+
+
+def launch(
+    gpu: Gpu, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor
+) -> Tensor:
+    out = gpu.empty(x.shape, x.dtype)
+    if not out.numel():
+        return out
+    (tokens, top_k), (experts, hidden, width) = ids.shape, down.shape
+    pairs = tokens * top_k
+    results = gpu.empty((pairs, hidden), torch.float32)
+    if pairs and experts:
+        order, counts = gpu.empty((pairs,), torch.int32), gpu.empty((experts,), torch.int32)
+        grouping = ids, order, counts, pairs, *ids.stride(), top_k, _SCAN_BLOCK
+        gpu.launch(group_kernel, (experts,), *grouping)
+        activations = gpu.empty((pairs, width), x.dtype)
+        _multiply(gpu, x, gate_up, activations, order, counts, top_k, is_gated=True)
+        _multiply(gpu, activations, down, results, order, counts, 1, is_gated=False)
+    gpu.launch(
+        weighted_sum_kernel,
+        (tokens, cdiv(hidden, _SUM_BLOCK)),
+        results,
+        weights,
+        ids,
+        out,
+        *weights.stride(),
+        *ids.stride(),
+        experts,
+        top_k,
+        hidden,
+        _SUM_BLOCK,
+    )
+    return out
+
+
+def _multiply(
+    gpu: Gpu,
+    source: Tensor,
+    matrices: Tensor,
+    target: Tensor,
+    order: Tensor,
+    counts: Tensor,
+    pairs_per_row: int,
+    is_gated: bool,
+) -> None:
+    """Each pair's row of `source` times its expert's matrix. The first call builds both tiles."""
+    (pairs, width), (experts, _, depth) = target.shape, matrices.shape
+    if not width:
+        return
+    decode, prefill = _TILES[source.element_size()]
+    is_decode, is_nvidia = pairs <= decode.pairs * experts, get_platform(source.device).is_cuda()
+    precision = "tf32x3" if is_nvidia and source.dtype == torch.float32 else "ieee"
+    tensors = source, matrices, target, order, counts, source.stride(), matrices.stride()
+    sizes = is_gated, pairs_per_row, experts, power_of_two(experts), width, depth, precision
+    for tile in (decode, prefill):
+        arguments = *tensors, *sizes, tile.features, tile.pairs, tile.depth
+        options = {"num_warps": tile.warps, "num_stages": tile.stages if is_nvidia else 2}
+        if (tile is decode) == is_decode:
+            # Each expert may end in a partial tile. The counts are on the device.
+            tiles = min(pairs, pairs // tile.pairs + experts)
+            gpu.launch(experts_kernel, (tiles, cdiv(width, tile.features)), *arguments, **options)
+        else:
+            gpu.compile(experts_kernel, *arguments, **options)
+
+
+@triton.jit(
+    do_not_specialize=["pairs", "ids_row", "ids_column"], do_not_specialize_on_alignment=["ids"]
+)
+def group_kernel(
+    ids, order, counts, pairs, ids_row, ids_column, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+):
+    """List this expert's pairs in `order`, after those of the experts before it."""
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        chosen = _load_ids(ids, ids_row, ids_column, start + lane, pairs, TOP_K)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    order += tl.sum(earlier)
+    count = tl.zeros((), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        is_own = _load_ids(ids, ids_row, ids_column, start + lane, pairs, TOP_K) == expert
+        place = count + tl.cumsum(is_own.to(tl.int32)) - 1
+        tl.store(order + place, start + lane, mask=is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _load_ids(ids, row_stride, column_stride, pair, pairs, TOP_K: tl.constexpr):
+    token, rank = (pair // TOP_K).to(tl.int64), (pair % TOP_K).to(tl.int64)
+    return tl.load(ids + token * row_stride + rank * column_stride, mask=pair < pairs, other=-1)
+
+
+@triton.jit
+def experts_kernel(
+    source,
+    matrices,
+    target,
+    order,
+    counts,
+    source_strides,
+    matrix_strides,
+    IS_GATED: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FEATURES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    # The tiles are numbered through the experts in turn.
+    every = tl.arange(0, EXPERTS_BLOCK)
+    sizes = tl.load(counts + every, mask=every < EXPERTS, other=0)
+    tiles = tl.cdiv(sizes, PAIRS)
+    is_earlier = tl.cumsum(tiles) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    member = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * PAIRS + tl.arange(
+        0, PAIRS
+    )
+    has_pair = member < tl.load(counts + expert)
+    order += tl.sum(tl.where(is_earlier, sizes, 0))
+    pair = tl.load(order + member, mask=has_pair, other=0).to(tl.int64)[None, :]
+
+    feature, lane = own_indices(FEATURES, 1)[:, None], tl.arange(0, STEP).to(tl.int64)
+    source += pair // PAIRS_PER_ROW * source_strides[0] + lane[:, None] * source_strides[1]
+    matrices += expert.to(tl.int64) * matrix_strides[0]
+    matrices += feature * matrix_strides[1] + lane[None, :] * matrix_strides[2]
+    total, up = tl.zeros((FEATURES, PAIRS), tl.float32), tl.zeros((FEATURES, PAIRS), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        source_mask, matrix_mask = has_pair[None, :], feature < WIDTH
+        if DEPTH % STEP != 0:
+            source_mask = source_mask & (lane[:, None] < DEPTH - start)
+            matrix_mask = matrix_mask & (lane[None, :] < DEPTH - start)
+        offset = tl.cast(start, tl.int64)
+        rows = tl.load(source + offset * source_strides[1], mask=source_mask, other=0.0)
+        piece = matrices + offset * matrix_strides[2]
+        total = tl.dot(tl.load(piece, matrix_mask, 0.0), rows, total, input_precision=PRECISION)
+        if IS_GATED:
+            piece += tl.cast(WIDTH, tl.int64) * matrix_strides[1]
+            up = tl.dot(tl.load(piece, matrix_mask, 0.0), rows, up, input_precision=PRECISION)
+    if IS_GATED:
+        total = total / (1.0 + tl.exp(-total)) * up
+    tl.store(target + pair * WIDTH + feature, total, mask=has_pair[None, :] & (feature < WIDTH))
+
+
+@triton.jit(
+    do_not_specialize=["weights_row", "weights_column", "ids_row", "ids_column"],
+    do_not_specialize_on_alignment=["weights", "ids"],
+)
+def weighted_sum_kernel(
+    results,
+    weights,
+    ids,
+    out,
+    weights_row,
+    weights_column,
+    ids_row,
+    ids_column,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token, feature = tl.program_id(0).to(tl.int64), own_indices(BLOCK, 1)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for step in range(TOP_K):
+        rank = tl.cast(step, tl.int64)
+        expert = tl.load(ids + token * ids_row + rank * ids_column)
+        is_here = (expert >= 0) & (expert < EXPERTS)
+        weight = tl.load(weights + token * weights_row + rank * weights_column, is_here, other=0.0)
+        row = results + (token * TOP_K + rank) * HIDDEN
+        total += weight.to(tl.float32) * tl.load(row + feature, is_here & (feature < HIDDEN), 0.0)
+    tl.store(out + token * HIDDEN + feature, total, mask=feature < HIDDEN)

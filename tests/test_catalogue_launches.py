@@ -1,0 +1,199 @@
+"""A replayed launch hands the driver exactly what Triton's own route would."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from torch.utils._pytree import tree_leaves
+
+from opstrata import kernels
+from opstrata.bench._timing.launches import measure_launches
+from opstrata.core import Op
+from opstrata.emulator import emulate
+from opstrata.emulator._triton.launcher import Launcher
+from opstrata.kernels import _torch_private
+from opstrata.kernels._launching import Gpu
+from opstrata.platforms import get_platform, use_platform
+from opstrata.signatures import get_input_generator, get_standard_shapes
+
+OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
+
+
+@pytest.fixture
+def handed():
+    """Lists what each binary's launcher is given, and runs nothing."""
+    calls = []
+
+    def note(launcher, *arguments):
+        calls.append((launcher, torch.cuda.current_device(), *arguments))
+
+    with mock.patch.object(Launcher, "__call__", note):
+        yield calls
+
+
+def described(calls, arguments, results):
+    """With each tensor as the argument or the result that it is, or else as its layout."""
+    known = [*tree_leaves(arguments), *tree_leaves(results)]
+
+    def describe(value):
+        if torch.is_tensor(value):
+            role = next((at for at, each in enumerate(known) if each is value), "workspace")
+            return role, value.shape, value.stride(), value.dtype, value.device
+        return value.get() if hasattr(value, "extras") else (type(value), value)
+
+    return [list(map(describe, call)) for call in calls]
+
+
+def launch(name, arguments, handed):
+    """What the driver was handed, and whether that took Triton's own route."""
+    handed.clear()
+    with mock.patch.object(Gpu, "launch", autospec=True, side_effect=Gpu.launch) as own_route:
+        results = OPS[name].kernels["triton"].function(**arguments)
+    assert handed
+    return described(handed, arguments, results), own_route.called
+
+
+def by_tritons_route(name, arguments, handed):
+    with use_platform(get_platform("cuda")):  # Entering it forgets every recording.
+        found, took_own_route = launch(name, arguments, handed)
+    assert took_own_route
+    return found
+
+
+def example(name, device="cuda", shape=0):
+    inputs = get_input_generator("opstrata", name, torch.bfloat16, {}, device=device)
+    return OPS[name].bind(**inputs.generate(**get_standard_shapes("opstrata", name)[shape]))
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+
+
+def padded(tensor):
+    return tensor.new_empty(*tensor.shape, 2)[..., 0]
+
+
+def variations(name):
+    """Calls that differ in one way each, and must not be mistaken for one another."""
+    plain = example(name)
+    yield plain
+    yield example(name, shape=1)
+    tensors = [key for key, value in plain.items() if torch.is_tensor(value)]
+    for key in dict.fromkeys([tensors[0], tensors[-1]]):
+        yield {**plain, key: misaligned(plain[key])}
+        yield {**plain, key: padded(plain[key])}
+    for key in plain.keys() & {"eps", "scale", "temperature"} - set(tensors):
+        yield {**plain, key: 0.375}
+    if plain.get("bias") is not None:
+        yield {**plain, "bias": None}
+
+
+@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
+@pytest.mark.parametrize("name", OPS)
+def test_each_replay_is_what_triton_would_launch(name, gpu, handed):
+    with emulate(gpu):
+        calls = list(variations(name))
+        expected = [by_tritons_route(name, each, handed) for each in calls]
+        for each in calls * 2:
+            launch(name, each, handed)
+        assert [launch(name, each, handed) for each in calls] == [(e, False) for e in expected]
+
+
+def test_a_replay_takes_new_tensors_and_computes_the_same():
+    with emulate("h100"):
+        weight = torch.rand(64, device="cuda")
+        inputs = torch.randn(4, 3, 64, device="cuda")
+        found = torch.stack([kernels.rms_norm(x, weight) for x in inputs])
+        torch.testing.assert_close(found, kernels.rms_norm.reference(inputs, weight))
+        with pytest.raises(ValueError, match="weight must have shape"):
+            kernels.rms_norm(inputs[0], weight[1:])
+
+
+def test_a_tensor_that_was_given_twice_is_not_mistaken_for_the_other():
+    with emulate("h100"):
+        x, residual, weight = (torch.randn(size, device="cuda") for size in [(2, 8), (2, 8), 8])
+        for _ in range(3):
+            kernels.fused_add_rms_norm(x, x, weight)
+        assert torch.equal(kernels.fused_add_rms_norm(x, residual, weight)[1], x + residual)
+
+
+def test_a_replay_follows_the_device_and_the_stream(handed):
+    with emulate("h100", devices=2):
+        first, second = example("rms_norm"), example("rms_norm", "cuda:1")
+        stream = torch.cuda.Stream()
+        situations = [
+            (first, contextlib.nullcontext),
+            (second, contextlib.nullcontext),
+            (second, lambda: torch.cuda.device(1)),
+            (first, lambda: torch.cuda.stream(stream)),
+        ]
+
+        def in_each(route):
+            found = []
+            for arguments, context in situations:
+                with context():
+                    found.append(route("rms_norm", arguments, handed))
+            return found
+
+        expected = in_each(by_tritons_route)
+        in_each(launch), in_each(launch)
+        assert in_each(launch) == list(zip(expected, [False, True, False, False], strict=True))
+
+
+def test_on_amd_a_tensor_in_a_large_storage_gets_its_own_binary(handed):
+    with emulate("mi300x"):
+        small = example("rms_norm")
+        pool = torch.empty(2**30 + 8, dtype=torch.bfloat16, device="cuda")
+        large = {**small, "weight": pool[: len(small["weight"])]}
+        expected = [by_tritons_route("rms_norm", each, handed) for each in (small, large)]
+        assert expected[0] != expected[1]
+        for _ in range(3):
+            assert [launch("rms_norm", each, handed)[0] for each in (small, large)] == expected
+
+
+@pytest.mark.parametrize(
+    "change", ["enter hook", "exit hook", "pre-run hook", "debug", "a replaced run", "release"]
+)
+def test_triton_keeps_its_own_route_when_that_has_more_to_do(change, handed):
+    from opstrata.kernels._norm.triton_kernel import rms_norm_kernel
+
+    settings, function = triton.knobs.runtime, triton.JITFunction
+    with emulate("h100"), contextlib.ExitStack() as stack:
+        arguments, run = example("rms_norm"), function.run
+        assert [launch("rms_norm", arguments, handed)[1] for _ in range(3)] == [True, True, False]
+        hooks = {
+            "enter hook": settings.launch_enter_hook.calls,
+            "exit hook": settings.launch_exit_hook.calls,
+            "pre-run hook": rms_norm_kernel.pre_run_hooks,
+        }
+        if change in hooks:
+            hooks[change].append(lambda *args, **kwargs: None)
+            stack.callback(hooks[change].pop)
+        elif change == "debug":
+            stack.enter_context(mock.patch.object(settings, "debug", True))
+        elif change == "release":
+            stack.enter_context(mock.patch.object(triton, "__version__", "3.10.0"))
+            stack.enter_context(use_platform("h100"))
+        else:
+            stack.enter_context(mock.patch.object(function, "run", lambda *a, **k: run(*a, **k)))
+        assert [launch("rms_norm", arguments, handed)[1] for _ in range(3)] == [True] * 3
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_a_layout_is_told_from_another_with_or_without_torchs_guards(has_guards):
+    assert _torch_private._guards_see_layouts()
+    x = torch.empty(4, 4)
+    with mock.patch.object(_torch_private, "_guards_see_layouts", return_value=has_guards):
+        fits = _torch_private.layout_check([x], is_really_there=True)
+    assert [fits(each) for each in (x.clone(), x.T, x[1:], x.int())] == [True, False, False, False]
+
+
+def test_the_benchmark_covers_every_op_and_leaves_triton_as_it_was():
+    before = triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook
+    with mock.patch("opstrata.bench._timing.launches.rounds", return_value=[[3.0], [2.0]]):
+        costs = {cost.op: cost for cost in measure_launches()}
+    assert costs.keys() == OPS.keys()
+    assert (costs["rms_norm"].ratio, costs["paged_attention"].ratio) == (1.5, 0.75)
+    assert (triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook) == before
