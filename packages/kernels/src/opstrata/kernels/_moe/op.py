@@ -46,7 +46,8 @@ def fused_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Te
 
     Expert e is `down[e] @ (silu(gate @ x) * (up @ x))`, where `gate_up [E, 2I, H]` holds the gate
     and then the up projection, and `down` is `[E, H, I]`. An id that is no expert's, such as -1 for
-    another rank's, adds nothing. The weights have x's dtype or float32.
+    another rank's, adds nothing. The weights have x's dtype or float32. The activations are rounded
+    to x's dtype before the down projection, so in float16 they can overflow.
     """
     _check_experts(x, gate_up, down, weights, ids)
     tokens, width = widen(x), down.shape[2]
@@ -55,6 +56,7 @@ def fused_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Te
     for expert in range(gate_up.shape[0]):
         projected = matmul(tokens, widen(gate_up[expert]).T)
         hidden = functional.silu(projected[:, :width]) * projected[:, width:]
+        hidden = widen(hidden.to(x.dtype))
         is_chosen = ids == expert
         weight = weights.to(tokens.dtype).where(is_chosen, 0).sum(1, keepdim=True)
         result = matmul(hidden, widen(down[expert]).T) * weight
