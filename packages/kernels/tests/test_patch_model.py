@@ -7,11 +7,53 @@ import torch
 
 from opstrata.core import get_op, observe_calls
 from opstrata.kernels import patch_model
-from opstrata.kernels._transformers import _patch, _projection
+from opstrata.kernels._transformers import _patch
 
 transformers = pytest.importorskip("transformers")
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 16, "num_key_value_heads": 4}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
+    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+}
+CONFIGS = {
+    "qwen2_moe": {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 24},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
+    "mixtral": LOCAL,
+    "gpt_oss": LOCAL,
+    "glm4_moe": {**EXPERTS, **ROUTED},
+    "deepseek_v3": {**EXPERTS, **ROUTED, **LATENT},
+    "llama4_text": {**LOCAL, "intermediate_size_mlp": 40},
+    "qwen3_5_text": HYBRID,
+    "gemma4_text": {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
+}
+
+
+def two_layers(norms_in_each, activation="silu_and_mul", ropes=2):
+    """The calls in a pass through two layers and the final norm."""
+    calls = {"rms_norm": 2 * norms_in_each + 1, activation: 2, "rope": ropes}
+    return {name: count for name, count in calls.items() if name and count}
+
+
+FAMILIES = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "phi3", "granite", "smollm3"], two_layers(2)),
+    **dict.fromkeys(["ministral", "ministral3", "qwen2_moe", "glm4_moe"], two_layers(2)),
+    **dict.fromkeys(["qwen3", "olmo2", "olmo3", "glm4", "exaone4", "lfm2"], two_layers(4)),
+    "gemma": two_layers(2, "gelu_and_mul"),
+    "gemma2": two_layers(4, "gelu_and_mul"),
+    "gemma3_text": two_layers(6, "gelu_and_mul"),
+    "gemma4_text": {"rms_norm": 16, "gelu_and_mul": 2},
+    "mixtral": two_layers(2, None),
+    "gpt_oss": two_layers(2, None),
+    "qwen3_moe": two_layers(4, None),
+    "deepseek_v3": two_layers(4, ropes=0),
+    "llama4_text": two_layers(2, ropes=0),
+    "qwen3_5_text": two_layers(3, ropes=1),
+}
 IDS = torch.tensor([[5, 9, 2, 44, 7], [3, 3, 60, 1, 12]])
 
 
@@ -27,7 +69,8 @@ uncompiled = pytest.mark.usefixtures("_uncompiled")
 def tiny(family, dtype=torch.float32, **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": 64}
     counts = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **counts, **changes)
+    options = {**sizes, **counts, "pad_token_id": 0, **CONFIGS.get(family, {}), **changes}
+    config = transformers.AutoConfig.for_model(family, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():  # The usual start, all ones, would hide a wrong norm.
@@ -56,9 +99,8 @@ def test_each_family_keeps_its_results_and_calls_what_the_report_says(family):
     found, calls = calls_of(model)
     torch.testing.assert_close(found, logits, atol=1e-4, rtol=1e-4)
     assert greedy(model) == tokens
-    assert calls == Counter(patch.replaced.values())
-    assert (calls["rope"], calls["gelu_and_mul" if "gemma" in family else "silu_and_mul"]) == (2, 2)
-    assert (calls["rms_norm"] >= 5, patch.left, calls_of(other)[1]) == (True, {}, {})
+    assert calls == Counter(patch.replaced.values()) == FAMILIES[family]
+    assert calls_of(other)[1] == {}
     torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=0, rtol=0)
 
     patch.undo()
@@ -70,14 +112,23 @@ def test_each_family_keeps_its_results_and_calls_what_the_report_says(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_norms_round_as_their_family_does(family):
     model, x = tiny(family, torch.bfloat16), torch.randn(64, 32).bfloat16()
+    name = "model.embedding_norm" if family == "lfm2" else "model.norm"
     with torch.no_grad():
-        expected = model.model.norm(x)
-        patch_model(model)
-        assert torch.equal(model.model.norm(x), expected)
+        expected = model.get_submodule(name)(x)
+        assert patch_model(model).replaced[name] == "rms_norm"
+        assert torch.equal(model.get_submodule(name)(x), expected)
+        assert calls_of(model)[1] == FAMILIES[family]
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FAMILIES[4:])]
+    "family",
+    [
+        "qwen3",
+        *(
+            pytest.param(family, marks=pytest.mark.exhaustive)
+            for family in ("gemma3_text", "phi3", "glm4", "gpt_oss", "deepseek_v3", "qwen3_5_text")
+        ),
+    ],
 )
 def test_every_call_of_a_patched_model_runs_the_compiled_kernel(family):
     model, selected = tiny(family), set()
@@ -99,7 +150,7 @@ def test_gradients_autocast_and_other_dtypes_still_work():
     for each in (stock, model):
         each(IDS, labels=IDS).loss.backward()
     gradients = [[p.grad for p in each.parameters()] for each in (model, stock)]
-    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)
     with torch.autocast("cpu"):
         torch.testing.assert_close(calls_of(model)[0], calls_of(stock)[0], atol=0.1, rtol=0.05)
     doubles = [calls_of(each.double())[0] for each in (model, stock)]
@@ -145,9 +196,9 @@ def test_what_cannot_be_replaced_is_left_with_its_reason():
     model = tiny("llama", hidden_act="relu")
     model.model.norm.forward = lambda x: x
     patch = patch_model(model)
-    assert "activation ReLU" in patch.left["model.layers.0.mlp"]
+    assert "computes relu" in patch.left["model.layers.0.mlp"]
     assert "already been replaced" in patch.left["model.norm"]
-    assert "left 2 modules: no op has the activation ReLU" in str(patch)
+    assert "left 2 modules: it computes relu" in str(patch)
     assert calls_of(model)[1] == {"rms_norm": 4, "rope": 2}
 
 
@@ -180,14 +231,4 @@ def test_a_patched_mlp_works_under_vmap_and_global_hooks_and_a_hooked_activation
     torch.testing.assert_close(torch.vmap(mlp)(x), expected, atol=1e-4, rtol=1e-4)
     with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
         mlp(x)
-    assert seen == [mlp.gate_proj, mlp.up_proj, mlp.down_proj, mlp]
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("leading", [(), (1, 1), (2, 3), (0,)])
-@pytest.mark.parametrize("width", [48, 7])
-def test_gate_and_up_lie_side_by_side_on_every_route(leading, width, monkeypatch):
-    monkeypatch.setattr(_projection, "_mkl_on_amd", lambda: True)
-    x, (_, gate, up) = torch.randn(*leading, 33)[..., 1::2], torch.randn(3, width, 16)
-    expected = x @ torch.cat([gate, up]).T
-    torch.testing.assert_close(_projection.gate_and_up(x, gate, up), expected)
+    assert seen == [mlp.gate_proj, mlp.act_fn, mlp.up_proj, mlp.down_proj, mlp]
