@@ -107,10 +107,13 @@ SIZES = {
         (LLAMA, {}),
         ({**LLAMA, "head_dim": None, "hidden_size": 4096.0}, {}),
         ({"text_config": {**LLAMA, "model_type": "gemma3_text"}}, {"head_size": 256}),
-        ({**LLAMA, "qk_rope_head_dim": 64}, {"head_size": 64}),
+        ({**LLAMA, "qk_rope_head_dim": 64}, {"rotary": 64}),
         ({**LLAMA, "rope_parameters": {"partial_rotary_factor": 0.25}}, {"rotary": 32}),
         ({**LLAMA, "num_key_value_heads": None, "attn_config": {"kv_n_heads": 4}}, {"kv_heads": 4}),
         ({**LLAMA, "head_dim": 256}, {"head_size": 256}),
+        ({**LLAMA, "model_type": "qwen", "intermediate_size": 22016}, {"intermediate": 11008}),
+        ({**LLAMA, "model_type": "chatglm"}, {"rotary": 64}),
+        ({**LLAMA, "model_type": "lfm2", "block_ff_dim": 6656}, {"intermediate": 4608}),
         ({**LLAMA, "num_key_value_heads": None}, {"kv_heads": 32}),
         ({"hidden_size": 2048, "text_config": LLAMA, "vision_config": {"hidden_size": 8}}, {}),
         ({**LLAMA, "intermediate_size": [14336, 14336]}, {}),
@@ -123,7 +126,7 @@ SIZES = {
 def test_configs_as_models_ship_them(tmp_path, config, differences):
     (tmp_path / "config.json").write_bytes(json.dumps(config).encode("utf-8-sig"))
     for model in (tmp_path, tmp_path / "config.json"):
-        assert model_sizes(str(model)) == {**SIZES, **differences}
+        assert model_sizes(str(model)).for_op([*SIZES, "rotary"]) == {**SIZES, **differences}
 
 
 @pytest.mark.parametrize(
@@ -133,7 +136,7 @@ def test_configs_as_models_ship_them(tmp_path, config, differences):
         ({"vocab_size": 5}, "no hidden_size"),
         ({**LLAMA, "hidden_size": "big"}, "hidden_size: 'big' is not a whole number"),
         ({**LLAMA, "num_attention_heads": 0}, "num_attention_heads is 0"),
-        ({**LLAMA, "intermediate_size": [1, 2]}, "differs from layer to layer"),
+        ({**LLAMA, "partial_rotary_factor": "half"}, "partial_rotary_factor: 'half' is not"),
     ],
 )
 def test_a_bad_config_names_the_field(tmp_path, config, message):
@@ -166,5 +169,5 @@ def test_a_misspelt_model_gets_the_nearest_name(cli, monkeypatch):
 
 @pytest.mark.network
 def test_a_hub_id_gives_the_published_sizes():
-    sizes = model_sizes("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = model_sizes("HuggingFaceTB/SmolLM2-135M-Instruct").sizes
     assert [sizes[key] for key in SIZES] == [576, 1536, 9, 3, 64, 49152]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opstrata.bench._workloads.meta import NoticingMissingValues
-from opstrata.bench._workloads.model import SIZE_KEYS
+from opstrata.bench._workloads.model_config import ModelSizes, size_keys
 from opstrata.bench._workloads.shapes import Shape
 from opstrata.bench._workloads.workload import Workload, merge_alike
 from opstrata.signatures import Cost, InputGenerator
@@ -118,20 +118,47 @@ def shape_keys(ops: Iterable[AnyOp]) -> dict[str, Any]:
     return keys
 
 
+def why_unsized(op: AnyOp, shapes: Sequence[Shape], model: ModelSizes | None) -> str | None:
+    """Why the model and these shapes together do not size the op, or None if they do."""
+    if model is None:
+        return None
+    keys = shape_keys([op])
+    needed = size_keys(next(iter(_registered(op)), {}))
+    if "rotary" in keys and "rotary" in model.unknown:
+        needed.append("rotary")
+    sizes = model.for_op(keys)
+    for shape in shapes or [{}]:
+        if lacking := [key for key in needed if key not in sizes and key not in shape]:
+            reason = model.unknown.get(lacking[0], "its config has no such field")
+            flags = " ".join(f"--shape {key}=N" for key in lacking)
+            return (
+                f"the model does not give {lacking[0]}, which {short_name(op.name)} needs: "
+                f"{reason}; add {flags}"
+            )
+    return None
+
+
+def without_sizes(shape: Shape) -> Shape:
+    """What a shape says beyond a model's sizes, such as its token count."""
+    sizes = size_keys(shape)
+    return {key: value for key, value in shape.items() if key not in sizes}
+
+
 def from_shapes(
-    op: AnyOp, dtype: torch.dtype, shapes: Iterable[Shape], model: Mapping[str, int] | None = None
+    op: AnyOp, dtype: torch.dtype, shapes: Iterable[Shape], model: ModelSizes | None = None
 ) -> list[TimedCase]:
-    """A key that a shape lacks comes from the model, or else from the op's first built-in shape."""
+    """A key that a shape lacks comes from the model, or else from the op's first built-in shape.
+
+    A model's size never comes from there: there are no cases if `why_unsized` gives a reason.
+    """
+    shapes = list(shapes)
+    if why_unsized(op, shapes, model) is not None:
+        return []
     keys, first = shape_keys([op]), next(iter(_registered(op)), {})
+    sizes = {} if model is None else model.for_op(keys)
     cases: dict[str, TimedCase] = {}
     for shape in shapes:
-        given = {key: value for key, value in {**(model or {}), **shape}.items() if key in keys}
-        lacking = [key for key in first if key in SIZE_KEYS and key not in given]
-        if model is not None and lacking:
-            raise UsageError(
-                f"the model's config does not give {lacking[0]}, which {short_name(op.name)} "
-                f"needs; add --shape {lacking[0]}=N"
-            )
+        given = {key: value for key, value in {**sizes, **shape}.items() if key in keys}
         case = _at(op, dtype, {**first, **given})
         cases.setdefault(case.label, case)
     return list(cases.values())
@@ -143,17 +170,17 @@ def built_in(
     device: torch.device,
     *,
     everything: bool = False,
-    model: Mapping[str, int] | None = None,
+    model: ModelSizes | None = None,
 ) -> list[TimedCase]:
     """The op's benchmark shapes: all, or those of its first model that suit this device."""
     shapes = shapes_for(op, benchmark=True)
     if not everything and op.name.startswith("opstrata::"):
-        shapes = [s for s in shapes if all(s.get(key) == shapes[0].get(key) for key in SIZE_KEYS)]
+        sizes = size_keys(shapes[0])
+        shapes = [s for s in shapes if all(s.get(key) == shapes[0][key] for key in sizes)]
     if model is None:
         cases = [_at(op, dtype, shape) for shape in shapes]
     else:
-        free = [{k: v for k, v in shape.items() if k not in SIZE_KEYS} for shape in shapes]
-        cases = from_shapes(op, dtype, free, model)
+        cases = from_shapes(op, dtype, map(without_sizes, shapes), model)
     if everything or device.type != "cpu":
         return cases
     return [case for case in cases if _suits_a_cpu(case)] or cases[:1]

@@ -1,6 +1,6 @@
 """From what a user asked for to the cases to measure. Every wrong request is refused here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,9 +11,11 @@ from opstrata.bench._workloads.cases import (
     from_shapes,
     from_workload,
     shape_keys,
+    why_unsized,
+    without_sizes,
 )
 from opstrata.bench._workloads.memory import too_large
-from opstrata.bench._workloads.model import SIZE_KEYS
+from opstrata.bench._workloads.model_config import ModelSizes
 from opstrata.bench._workloads.shapes import Shape
 from opstrata.bench._workloads.workload import Workload
 from opstrata.core import registered_ops
@@ -30,13 +32,21 @@ _TOUR_TOKENS = (1, 512)
 
 @dataclass(frozen=True)
 class Request:
+    """What a user asked for. Raises UsageError for a named op that the model cannot size."""
+
     ops: Sequence[AnyOp] = ()
     kernels: Sequence[str] = ()
     dtypes: Sequence[torch.dtype] = ()
     shapes: Sequence[Shape] = ()
-    model: Mapping[str, int] | None = None
+    model: ModelSizes | None = None
     workload: Workload | None = None
     everything: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workload is None:
+            for op in self.ops:
+                if reason := why_unsized(op, self.shapes, self.model):
+                    raise UsageError(reason)
 
 
 @dataclass
@@ -95,6 +105,9 @@ def _from_shapes(request: Request, device: torch.device) -> Plan:
         ops = [op for op in ops if short_name(op.name) in _TOUR_OPS or "::" in short_name(op.name)]
         plan.notes.append("This is a short tour. Name ops for more, or pass --all for everything.")
     for op in ops:
+        if reason := why_unsized(op, request.shapes, request.model):
+            plan.notes.append(f"Left out: {reason}.")
+            continue
         for dtype in request.dtypes or [torch.bfloat16]:
             cases = _of_op(op, dtype, request, device)
             if tour:
@@ -110,7 +123,6 @@ def _of_op(
         return built_in(op, dtype, device, everything=request.everything, model=request.model)
     shapes = list(request.shapes)
     if "tokens" in shape_keys([op]) and not all("tokens" in shape for shape in shapes):
-        usual = [case.shape for case in built_in(op, dtype, device)]
-        free = [{k: v for k, v in each.items() if k not in SIZE_KEYS} for each in usual]
+        free = [without_sizes(case.shape) for case in built_in(op, dtype, device)]
         shapes = [{**f, **shape} for shape in shapes for f in ([{}] if "tokens" in shape else free)]
     return from_shapes(op, dtype, shapes, request.model)
