@@ -30,6 +30,7 @@ _TILES = {
     (4, 128): (32, 16, 8, 1, "tf32x3"),
     (4, 256): (16, 16, 8, 1, "ieee"),
 }
+_KEYS_PER_ROW = 8  # at least, in a split, or its partial result would rival the keys that it reads
 _STARTS = tl.constexpr(256)  # read in one step of the search for a sequence
 
 
@@ -62,7 +63,8 @@ def launch(
     head_tiles = kv_heads * cdiv(heads // kv_heads, tile["HEADS"])
     busy = max(cdiv(tokens, tile["TOKENS"]), min(batch, tokens)) * head_tiles
     to_fill = power_of_two(cdiv(multiprocessors(platform), busy))
-    splits = max(min(to_fill, window // tile["KEYS"], MOST_SPLITS), 1)
+    rows = min(cdiv(tokens, max(batch, 1)) * tile["HEADS"], tile["ROWS"])
+    splits = max(min(to_fill, window // max(tile["KEYS"], _KEYS_PER_ROW * rows), MOST_SPLITS), 1)
     joined = tokens if splits > 1 else 0
     sums = gpu.empty((joined, heads, splits, size), torch.float32)
     statistics = gpu.empty((joined, heads, splits, 2), torch.float32)
