@@ -20,11 +20,14 @@ class ContractError(RuntimeError):
 
 
 def check_contracts() -> AbstractContextManager[None]:
-    """Check each op call in the process, and raise ContractError at the first breach.
+    """Within the block, check each op call in the process.
 
-    It finds undeclared mutation, a result that aliases an input, and a fake that disagrees with
-    the kernel. Each input is copied and compared, so expect a slow run. `OPSTRATA_CHECK=1` does
-    the same for a whole program.
+    Each input is copied and compared, so expect a slow run. `OPSTRATA_CHECK=1` does the same for a
+    whole program.
+
+    Raises:
+        ContractError: From the first call with an undeclared mutation, a result that aliases an
+            input, or a fake that disagrees with the kernel.
     """
     return watching(_check)
 

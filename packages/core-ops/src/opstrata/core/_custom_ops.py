@@ -28,10 +28,19 @@ def direct_register_custom_op(
     dispatch_key: str | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> None:
-    """Register `op_func` as `torch.ops.<namespace>.<op_name>`, with a schema from its annotations.
+    """Register a function as `torch.ops.<namespace>.<op_name>`, as vLLM's helper of this name does.
 
-    The namespace is the name's own, `target_lib`'s, or `opstrata`. The body serves every backend
-    unless `dispatch_key` names one. An op that returns a value needs `fake_impl` to be traced.
+    Args:
+        op_name: The op's name. Its namespace is the one it has, or `target_lib`'s, or "opstrata".
+        op_func: The body. Its annotations give the schema.
+        mutates_args: The names of the tensors that it writes to.
+        fake_impl: Returns empty tensors like the results. Tracing needs it if there are any.
+        target_lib: A library whose namespace to use.
+        dispatch_key: The one backend that the body serves, such as "CUDA". By default all.
+        tags: As `torch.library` takes them.
+
+    Raises:
+        ValueError: If the name belongs to another body, or an annotation does not suit an op.
     """
     if target_lib is not None and not isinstance(target_lib, torch.library.Library):
         raise TypeError(
@@ -83,9 +92,21 @@ def register_custom_op(
 ) -> Function:
     """Register a function as a torch op, and return a function that calls the op cheaply.
 
-    `out_shape` is the position or name of the argument whose shape and dtype the result has; give
-    `fake_impl` for anything else, and neither for an in-place op. With `eager=False` torch learns
-    of the op at its first call.
+    Args:
+        fn: The body, whose annotations give the schema. Without it, this is a decorator.
+        op_name: By default the function's name, in the namespace "opstrata".
+        mutates_args: The names of the tensors that it writes to.
+        out_shape: The position or the name of the argument whose shape and dtype the result has.
+        fake_impl: Describes any other results. An in-place op needs neither.
+        eager: If false, torch learns of the op only at its first call.
+
+    Raises:
+        ValueError: If the name belongs to another body, or the options do not suit the function.
+
+    Example:
+        >>> @register_custom_op(op_name="engine::scale", out_shape="x")
+        ... def scale(x: Tensor, factor: float) -> Tensor:
+        ...     return x * factor
     """
 
     def decorate(function: Function) -> Function:

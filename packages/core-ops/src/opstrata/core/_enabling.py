@@ -17,9 +17,14 @@ _configured: list[Choice] = []
 
 
 def configure_custom_ops(spec: str | Iterable[str] | None) -> None:
-    """Enable and disable `CustomOp` classes, as in `"all,-rms_norm"`, for modules built later.
+    """Enable and disable `CustomOp` classes, for modules that are built later.
 
-    None returns to `OPSTRATA_CUSTOM_OPS`, and without that to `all`.
+    Args:
+        spec: Such as "all,-rms_norm" or `["none", "+rms_norm"]`. None returns to
+            `OPSTRATA_CUSTOM_OPS`, and without that to "all".
+
+    Raises:
+        ValueError: If it is malformed.
     """
     _configured[:] = [] if spec is None else [_parse(spec, "configure_custom_ops")]
 

@@ -43,7 +43,17 @@ class Declined:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One implementation of an op. `function`, `when` and `prepare` take the op's arguments."""
+    """One implementation of an op, as `Op.kernel` registered it.
+
+    Attributes:
+        name: Unique within its op.
+        function: Takes the op's arguments, and computes its results.
+        platform: The hardware that it needs, if any.
+        formats: A call must meet one of these, if there are any.
+        when: Takes the op's arguments, and says whether it can serve them.
+        priority: Of the kernels that can serve a call, the highest does.
+        prepare: A slow step that makes `when` true.
+    """
 
     name: str
     function: Callable[..., Any]
@@ -54,7 +64,12 @@ class Kernel:
     prepare: Callable[..., object] | None = None
 
     def rejects(self, arguments: Mapping[str, Any], platform: Platform | None) -> str | None:
-        """Why it cannot serve this call, or None. With no platform, any hardware will do."""
+        """Why it cannot serve a call, or None if it can.
+
+        Args:
+            arguments: The call's, by name.
+            platform: Where it would run. With None, any hardware will do.
+        """
         reason = self._never_serves(arguments, platform) or self._wrong_format(arguments)
         if reason is not None or self.when is None:
             return reason

@@ -83,6 +83,7 @@ class CustomOp(nn.Module):
         return method(*args, **kwargs)
 
     def forward_native(self, *args: Any, **kwargs: Any) -> Any:
+        """The computation in plain torch. Unless a subclass writes it: NotImplementedError."""
         kind = get_platform().kind
         missing = f"neither forward_{kind} nor" if self._is_on() else "been disabled, and has no"
         raise NotImplementedError(
@@ -90,9 +91,11 @@ class CustomOp(nn.Module):
         )
 
     def forward_cuda(self, *args: Any, **kwargs: Any) -> Any:
+        """A platform's own method, by default `forward_native`. Each other kind has one like it."""
         return self.forward_native(*args, **kwargs)
 
     def forward_hip(self, *args: Any, **kwargs: Any) -> Any:
+        """The method for AMD's GPUs, by default `forward_cuda`."""
         return self.forward_cuda(*args, **kwargs)
 
     forward_xpu = forward_npu = forward_musa = forward_tpu = forward_cuda

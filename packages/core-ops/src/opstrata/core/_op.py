@@ -40,18 +40,26 @@ class _OpType(type):
 
 
 class Op(Generic[P, R], metaclass=_OpType):
-    """A torch op with a reference and any number of kernels. Make one with `@op`.
+    """A torch op with a reference and any number of kernels. Make one with `@op`, and call it.
 
     Like what `functools.singledispatch` returns, an op is a plain function that carries these
     attributes and methods: calling any other kind of object would cost a fifth more.
+
+    Attributes:
+        name: With its namespace.
+        reference: The decorated function, as it was written.
+        signature: The reference's, with its annotations resolved.
+        mutates_args: The names of the tensors that it writes to.
+        overload: This op in `torch.ops`.
+        kernels: By name, from the highest priority to the reference.
     """
 
     name: str
-    reference: Callable[P, R]  # The decorated function, as it was written.
-    signature: inspect.Signature  # The reference's, with its annotations resolved.
+    reference: Callable[P, R]
+    signature: inspect.Signature
     mutates_args: tuple[str, ...]
-    overload: _torch.OpOverload  # This op in `torch.ops`.
-    kernels: Mapping[str, Kernel]  # By name, from the highest priority to the reference.
+    overload: _torch.OpOverload
+    kernels: Mapping[str, Kernel]
 
     def __init__(self, definition: Definition) -> None:
         self.name = definition.name
@@ -79,9 +87,24 @@ class Op(Generic[P, R], metaclass=_OpType):
     ) -> Callable[[F], F]:
         """Register the decorated function, which has the reference's parameters, as a kernel.
 
-        It may serve a call when `platform` accepts the tensors' device, one of `formats` accepts
-        the arguments, and `when(*arguments)` is true. `prepare(*arguments)` is a slow step, such
-        as compiling, that makes `when` true; only tools and a loaded profile call it.
+        Args:
+            name: What `use`, profiles and reports call it.
+            platform: The hardware that it needs. By default any.
+            formats: Format signatures, of which a call must meet one. By default any.
+            when: Takes the op's arguments, and says whether it can serve them. It may give a
+                `Declined` with the reason.
+            priority: Of the kernels that can serve a call, the highest does.
+            prepare: A slow step, such as compiling, that takes the op's arguments and makes `when`
+                true for them. Only tools, `warmup` and a loaded profile call it.
+
+        Raises:
+            ValueError: If another function has this name, or the parameters are not the op's.
+            TypeError: If an option is of the wrong type.
+
+        Example:
+            >>> @swish.kernel("silu", when=lambda x, beta: beta == 1)
+            ... def _(x, beta):
+            ...     return torch.nn.functional.silu(x)
         """
         what = f"the kernel {name!r} of {self.name}"
         if not isinstance(name, str) or not name or name == REFERENCE:
@@ -114,7 +137,14 @@ class Op(Generic[P, R], metaclass=_OpType):
         return decorate
 
     def register_fake(self, fake: F) -> F:
-        """Describe the results, where the reference cannot be traced or they are not contiguous."""
+        """Describe the results, where the reference cannot be traced or they are not contiguous.
+
+        Args:
+            fake: Takes the op's arguments, and returns empty tensors like its results.
+
+        Raises:
+            ValueError: If it cannot take the op's arguments.
+        """
         self._require_callable_as_op(f"the fake of {self.name}", fake)
         with _registry.lock:
             spec = self._definition.spec
@@ -125,20 +155,28 @@ class Op(Generic[P, R], metaclass=_OpType):
         return fake
 
     def register_autograd(self, backward: F, *, setup_context: Function | None = None) -> F:
-        """Keep the kernels where a gradient is needed; see `torch.library.register_autograd`."""
+        """Give the op a backward, so that its kernels serve where a gradient is needed.
+
+        Args:
+            backward: Takes the context and the results' gradients, and returns the inputs'.
+            setup_context: Takes `ctx`, `inputs` and `output`, and saves what `backward` needs.
+        """
         with _registry.lock:
             self._definition.set_backward(backward, setup_context)
         return backward
 
     def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
-        """A call's arguments by name, with the defaults filled in."""
+        """A call's arguments by name, with the defaults. Raises TypeError if they do not fit."""
         try:
             return self._definition.spec.schema.bind(args, kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
-        """Which kernel this call would run, and why each other one would not."""
+        """Which kernel this call would run, and why each other one would not.
+
+        It takes the arguments of the call. Under a profile it prepares what that would.
+        """
         definition, arguments = self._definition, self.bind(*args, **kwargs)
         definition.require_tensors(arguments)
         explanation = self._selector.explain(arguments)
@@ -224,7 +262,22 @@ class _Kernels(Mapping[str, Kernel]):
 def op(
     name: str, *, mutates_args: Iterable[str] = (), tags: Sequence[torch.Tag] = ()
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Make the decorated function an op: its body is the reference, the schema and the fake."""
+    """Make the decorated function an op. Its body is the reference, the schema and the fake.
+
+    Args:
+        name: As in "acme::swish". One with no namespace lands in `torch.ops.opstrata`.
+        mutates_args: The names of the tensors that it writes to.
+        tags: As `torch.library` takes them.
+
+    Raises:
+        ValueError: If the name is malformed or belongs to another body, or if an annotation is
+            missing or is no type that an op can have.
+
+    Example:
+        >>> @op("acme::swish")
+        ... def swish(x: Tensor, beta: float = 1.0) -> Tensor:
+        ...     return x * torch.sigmoid(beta * x)
+    """
     if callable(name):
         raise TypeError('@op needs a name, as in @op("acme::rms_norm")')
     name = qualified(name)
@@ -249,7 +302,11 @@ def op(
 
 
 def get_op(name: str) -> Op[..., Any]:
-    """The `@op` of this name. KeyError suggests the nearest."""
+    """The `@op` with this name, in which the namespace "opstrata" may be left out.
+
+    Raises:
+        KeyError: If there is none. It suggests the nearest name.
+    """
     load_plugins()
     found = _ops.get(name) or _ops.get(f"{DEFAULT_NAMESPACE}::{name}")
     if found is None:
@@ -282,10 +339,16 @@ def inline_references(*ops: Op[..., Any] | str) -> Iterator[None]:
 
 
 def load_profile(path: str | os.PathLike[str] | None) -> None:
-    """Select the winners that `opstrata tune` measured; None returns to the defaults.
+    """Select the winners that `opstrata tune` measured.
 
-    A profile from other hardware, or one that names a missing kernel, warns once. A damaged one
-    raises ValueError and changes nothing.
+    A profile from other hardware, or one that names a missing kernel, warns once.
+
+    Args:
+        path: The profile, or None to return to the defaults.
+
+    Raises:
+        ValueError: If it is damaged or of a newer format. Nothing changes then.
+        OSError: If it cannot be read.
     """
     profile = None if path is None else read_profile(path)
     if profile is not None:

@@ -15,9 +15,14 @@ from opstrata.core._torch import OpOverload, OpOverloadPacket
 
 
 def resolve_defined_ops(op_names: Iterable[str], *, strict: bool = False) -> list[OpOverload]:
-    """The overloads named `ns::op` or `ns::op.overload`, in order.
+    """The overloads with these names, in order.
 
-    A name that does not resolve is skipped with a warning, or with `strict` raises ValueError.
+    Args:
+        op_names: Each as `ns::op` or `ns::op.overload`.
+        strict: Whether a name that does not resolve is an error, and not skipped with a warning.
+
+    Raises:
+        ValueError: For such a name, with `strict`.
     """
     resolved: list[OpOverload] = []
     for name in _listed(op_names):

@@ -30,9 +30,13 @@ _SCALED = {
 
 @dataclass(frozen=True)
 class ScaleFormat:
-    """One scale for the "tensor", for each "channel" (a row or a column), or for each "block".
+    """How a quantised tensor's scales are stored. A malformed one raises ValueError or TypeError.
 
-    `block_shape` covers the last dimensions. A block at an edge may be smaller.
+    Attributes:
+        storage_dtype: The scales' dtype.
+        granularity: One scale for the "tensor", for each "channel" (a row or a column), or for each
+            "block".
+        block_shape: For "block", its sizes in the last dimensions. One at an edge may be smaller.
     """
 
     storage_dtype: torch.dtype
@@ -60,9 +64,12 @@ class ScaleFormat:
 
 @dataclass(frozen=True)
 class TensorFormat:
-    """The storage of one tensor: "dense", "scaled-fp8", "mxfp8", "mxfp4" or "nvfp4".
+    """How one tensor is stored. A malformed one raises ValueError or TypeError.
 
-    scaled-fp8 needs a `scale`. The last three take their standard's scale when none is given.
+    Attributes:
+        storage_dtype: The dtype of its data.
+        format: "dense", "scaled-fp8", "mxfp8", "mxfp4" or "nvfp4".
+        scale: Needed for scaled-fp8. The last three take their standard's when none is given.
     """
 
     storage_dtype: torch.dtype

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cost:
-    """The least that one call must do: bytes read plus bytes written, and arithmetic."""
+    """The least that one call must do.
+
+    Attributes:
+        bytes: Those read plus those written.
+        operations: Its arithmetic, counting a multiplication and an addition as two.
+    """
 
     bytes: int
     operations: int = 0
@@ -33,6 +38,15 @@ class InputGenerator:
     changes the options. It drops any call for which `generate` or the op's reference raises.
     `fixed_arguments`, `nonfinite_values`, `option_values` and `size_limits` tell it what it cannot
     work out.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+        dtype: That of the floats, unless the format says otherwise.
+        traits: Anything that a subclass wants to be told.
+        format_signature: The formats that the tensors must have, if a kernel asks for any.
+        device: By default the accelerator, or else the CPU.
+        seed: For `self.rng`.
     """
 
     def __init__(
@@ -116,7 +130,16 @@ _factories: OpTable[Callable[..., InputGenerator]] = OpTable("input generator")
 def set_input_generator(
     op_family: str, op_mode: str, factory: Callable[..., InputGenerator]
 ) -> None:
-    """Register a subclass of InputGenerator, or anything that is called as one."""
+    """Give an op its generator, for `verify`, `compile`, `bench` and `tune`.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+        factory: A subclass of `InputGenerator`, or anything that is called as one.
+
+    Raises:
+        TypeError: If it cannot be called.
+    """
     if not callable(factory):
         raise TypeError(
             f"the input generator of {op_family}.{op_mode} must be a class or a function that "
@@ -135,7 +158,15 @@ def get_input_generator(
     device: str | torch.device | None = None,
     seed: int = 42,
 ) -> InputGenerator:
-    """A new generator for the op. KeyError lists the ops that have one."""
+    """A new generator for an op. The arguments are those of `InputGenerator`.
+
+    Raises:
+        KeyError: If the op has none. It lists the ops that have one.
+
+    Example:
+        >>> inputs = get_input_generator("opstrata", "rms_norm", torch.bfloat16, {})
+        >>> arguments = inputs.generate(tokens=8, hidden=4096)
+    """
     return _factories[op_family, op_mode](
         op_family,
         op_mode,

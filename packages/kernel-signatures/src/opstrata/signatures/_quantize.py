@@ -72,6 +72,15 @@ def dequantize(
     """The values that the data and scales stand for, as float32; dense float64 stays float64.
 
     Takes whatever a signature of this format accepts, so channel scales may lie along either axis.
+
+    Args:
+        data: As `quantize` gives it.
+        scale: Its scales, or None for a dense format.
+        format: The format of both.
+        tensor_scale: nvfp4's one further factor for the whole tensor.
+
+    Raises:
+        ValueError: If the tensors are not in that format.
     """
     outer = _checked("dequantize", format, tensor_scale)
     if reason := mismatch(format, data, scale, "data", "scale"):

@@ -11,22 +11,50 @@ _benchmark: OpTable[list[dict[str, Any]]] = OpTable("benchmark shapes")
 
 
 def set_standard_shapes(op_family: str, op_mode: str, shapes: Iterable[Mapping[str, Any]]) -> None:
-    """Set the small shapes that an op is checked at; each holds its generator's keywords."""
+    """Set the small shapes that an op is checked at.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+        shapes: Each holds the keywords of its generator's `generate`.
+    """
     _standard[op_family, op_mode] = _copied(shapes)
 
 
 def get_standard_shapes(op_family: str, op_mode: str) -> list[dict[str, Any]]:
-    """A copy of the op's standard shapes. KeyError lists the ops that have some."""
+    """A copy of an op's standard shapes.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+
+    Raises:
+        KeyError: If it has none. It lists the ops that have some.
+    """
     return _copied(_standard[op_family, op_mode])
 
 
 def set_benchmark_shapes(op_family: str, op_mode: str, shapes: Iterable[Mapping[str, Any]]) -> None:
-    """Set the shapes that an op is timed at."""
+    """Set the shapes that an op is timed at.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+        shapes: Each holds the keywords of its generator's `generate`.
+    """
     _benchmark[op_family, op_mode] = _copied(shapes)
 
 
 def get_benchmark_shapes(op_family: str, op_mode: str) -> list[dict[str, Any]]:
-    """A copy of the op's benchmark shapes, or of its standard ones if it has none."""
+    """A copy of an op's benchmark shapes, or of its standard ones if it has none.
+
+    Args:
+        op_family: The op's namespace, such as "opstrata".
+        op_mode: The op's name within it.
+
+    Raises:
+        KeyError: If it has neither.
+    """
     table = _benchmark if (op_family, op_mode) in _benchmark else _standard
     return _copied(table[op_family, op_mode])
 

@@ -15,6 +15,13 @@ class FormatSignature(Mapping[str, TensorFormat]):
 
     A role is the name of a parameter. The scale of role `a` is the argument `a_scale`.
     A signature with no roles accepts every call.
+
+    Args:
+        formats: Each role's.
+
+    Raises:
+        ValueError: If a role is no name.
+        TypeError: If a format is no `TensorFormat`.
     """
 
     __slots__ = ("_formats",)

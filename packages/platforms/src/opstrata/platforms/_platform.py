@@ -25,8 +25,17 @@ KINDS = tuple(DISPATCH_KEYS)
 class Platform:
     """Frozen facts about a device. A fact that is not known is None.
 
-    `arch` is (major, minor) as `torch.cuda.get_device_capability` gives it: (9, 0) for sm_90 and
-    (9, 4) for gfx942. `name` and `dispatch_key` follow from the kind unless they are given.
+    Attributes:
+        kind: Such as "cuda", "hip" or "cpu". An unknown one raises ValueError.
+        name: The product's. By default the kind.
+        arch: (major, minor) as `torch.cuda.get_device_capability` gives it: (9, 0) for sm_90, and
+            (9, 4) for gfx942.
+        features: Names such as "bf16", "fp8" and "tma".
+        memory_bytes: The size of its memory.
+        multiprocessors: How many SMs or compute units it has.
+        l2_bytes: The size of its L2 cache.
+        dispatch_key: torch's, such as "CUDA". By default the kind's.
+        fp8_dtype: The kind of e4m3 that its hardware has.
     """
 
     kind: str
