@@ -40,6 +40,8 @@ def cli(capsys, tmp_path, monkeypatch, acme):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
 
     def run(line, *more):
+        if line.startswith("tune"):  # Its child processes know only what the command loads.
+            line = line.replace("tune", f"tune --load {acme}", 1)
         with pytest.raises(SystemExit) as caught:
             main([*line.split(), *map(str, more)])
         return Run(caught.value.code, *capsys.readouterr())

@@ -155,8 +155,9 @@ def test_info_list_and_explain(cli):
 
 def test_dispatch_reports_every_route_against_the_baseline(cli):
     assert cli("bench --dispatch --json cost.json").code == 0
-    costs = json.loads(Path("cost.json").read_text())["costs"]
-    assert len({(c["route"], c["form"], c["mode"]) for c in costs}) == len(costs) == 24
+    costs, launches = map(json.loads(Path("cost.json").read_text()).get, ("costs", "launches"))
+    assert {each["op"]: each["launches"] for each in launches}["paged_attention"] == 2
+    assert len({(c["route"], c["form"], c["mode"]) for c in costs}) == len(costs) == 36
     assert {c["ratio"] for c in costs if c["route"].startswith("Library")} == {1}
 
 
@@ -204,3 +205,11 @@ def test_a_wrong_setting_in_the_environment_gets_one_line(cli, monkeypatch):
     monkeypatch.setenv("OPSTRATA_KERNELS", "measured::scale=usal")
     run = cli("bench measured::scale")
     assert (run.code, "Did you mean 'usual'" in run.err.splitlines()[-1]) == (2, True)
+
+
+def test_explain_names_the_ops_that_a_model_cannot_size(cli):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 99}
+    Path("config.json").write_text(json.dumps(sizes))
+    run = cli("explain --model config.json")
+    assert "which fused_moe needs" in run.out
+    assert "rms_norm bfloat16" in run.out

@@ -75,8 +75,8 @@ def test_cases_that_came_or_went_are_listed_and_other_hardware_warns(compare, ne
     new["hardware"]["name"] = "Another"
     run = compare()
     assert [line.split()[0] for line in run.out.splitlines()[:2]] == ["vanished", "appeared"]
-    assert (run.code, "name was Sample CPU, is Another" in run.err) == (0, True)
-    assert "no timed kernel in common" in run.err
+    assert "name was Sample CPU, is Another" in run.err
+    assert (run.code, "no timed kernel in common" in run.err) == (1, True)
 
 
 @pytest.mark.parametrize("value", [0, -1, "fast", None, float("nan")])

@@ -98,15 +98,3 @@ def test_on_a_gpu_the_triton_kernel_is_timed_with_its_host_time_apart():
     else:
         assert (row.status, row.note) == ("ok", "")
         assert row.timing.host_us is not None
-
-
-def test_rounds_that_a_neighbour_slowed_are_outwaited_and_dropped(monkeypatch):
-    monkeypatch.setattr(interleaved, "_fastest", [1.0])
-    rounds = [0]
-
-    def control():
-        rounds[0] += 1
-        return 2.0 if rounds[0] < 150 else 1.0
-
-    kernel, _ = interleaved._undisturbed([lambda: 20.0 if rounds[0] < 150 else 10.0, control])
-    assert (set(kernel), len(kernel), rounds[0]) == ({10.0}, 20, 180)

@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import subprocess
@@ -9,16 +8,23 @@ import pytest
 import torch
 
 from opstrata.bench import Results
-from opstrata.bench._results.records import Timing
+from opstrata.bench._results.timing import Timing
 from opstrata.bench._timing import measure as _measure
 from opstrata.bench._timing.interleaved import Times
 from opstrata.bench._timing.ranks import Ranks
-from opstrata.bench._tune import run as tuning
 from opstrata.bench._tune.journal import Journal
+from opstrata.bench._tune.screening import Candidate
 from opstrata.core import get_op, load_profile
 from opstrata.verify import _files
 
-verify_once = functools.cache(tuning.verify)
+VERDICTS, screen = {}, Candidate.objection
+
+
+def screen_once(candidate, case):
+    key = case.op, case.dtype, candidate.kernel
+    if key not in VERDICTS:
+        VERDICTS[key] = screen(candidate, case)
+    return VERDICTS[key]
 
 
 @pytest.fixture
@@ -38,7 +44,7 @@ def clock(monkeypatch):
 
     timed.seen, timed.spread = [], 0.01
     monkeypatch.setattr(_measure, "time_contenders", timed)
-    monkeypatch.setattr(tuning, "verify", verify_once)
+    monkeypatch.setattr(Candidate, "objection", screen_once)
     return timed
 
 
@@ -98,6 +104,49 @@ def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(
     monkeypatch.delenv("ACME_STOP_AT")
     assert "2 cases were already done" in cli(line).out
     assert (clock.seen, rules()) == ([1, 20, 300, 4000], [("other", 0, None)])
+
+
+OPS = """
+import ctypes
+from torch import Tensor
+from opstrata.core import op
+from opstrata.signatures import set_input_generator, set_standard_shapes
+from acme_ops import Inputs
+
+@op("{name}::scale")
+def scale(x: Tensor) -> Tensor:
+    return x * 2
+
+@scale.kernel("own")
+def own(x):
+    {line}
+    return x + x
+
+scale.kernel("other")(lambda x: 2 * x)
+set_input_generator("{name}", "scale", Inputs)
+set_standard_shapes("{name}", "scale", [dict(tokens=2, hidden=8)])
+"""
+
+
+@pytest.mark.parametrize("rows", [1, 777], ids=["on a hard input", "on the timed case"])
+def test_a_kernel_that_crashes_is_named_and_the_rest_go_on(cli, clock, rows):
+    clock.times, name = lambda kernel, _: 1, f"crashes{rows}"
+    line = f"x.shape == ({rows}, 8) and ctypes.string_at(0)"
+    Path(f"{name}.py").write_text(OPS.format(name=name, line=line))
+    run = cli(f"tune {name}::scale --shape tokens=777 --dtype float32 --load {name}.py")
+    assert (run.code, rules()[0][0]) == (1, "other")
+    assert f"WRONG {name}::scale own" in run.out
+    assert "SIGSEGV" in run.out
+
+
+def test_an_edit_to_a_file_that_a_kernel_imports_as_it_runs_starts_again(cli, clock, monkeypatch):
+    clock.times = lambda kernel, _: 1
+    Path("edited.py").write_text(OPS.format(name="edited", line="import edited_helper"))
+    monkeypatch.setenv("ACME_STOP_AT", "300x8")
+    for text in ("BLOCK = 1", "BLOCK = 1", "BLOCK = 2"):
+        Path("edited_helper.py").write_text(text)
+        assert cli("tune edited::scale --shape tokens=1,300 --load edited.py").code == 130
+    assert clock.seen == [1, 1]
 
 
 def test_work_from_other_software_is_not_resumed(cli, clock, monkeypatch):

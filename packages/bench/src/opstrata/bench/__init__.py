@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opstrata.bench._results.records import CaseResult, Row, Timing
+    from opstrata.bench._results.records import CaseResult, Row
     from opstrata.bench._results.results import Results
+    from opstrata.bench._results.timing import Timing
     from opstrata.bench._timing.benchmark import benchmark
     from opstrata.bench._workloads.workload import Workload, capture
     from opstrata.verify import Failure, Hazard, Report, Result, verify
@@ -33,7 +34,7 @@ _MODULES = {
     "Result": "opstrata.verify",
     "Results": "opstrata.bench._results.results",
     "Row": "opstrata.bench._results.records",
-    "Timing": "opstrata.bench._results.records",
+    "Timing": "opstrata.bench._results.timing",
     "Workload": "opstrata.bench._workloads.workload",
     "benchmark": "opstrata.bench._timing.benchmark",
     "capture": "opstrata.bench._workloads.workload",

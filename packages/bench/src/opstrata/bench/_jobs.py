@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._lookup import find_object, find_ops, load_modules, module_of, names_an_object
+from opstrata.bench._lookup import (
+    error_in_users_code,
+    find_object,
+    find_ops,
+    load_modules,
+    module_of,
+    names_an_object,
+)
 from opstrata.bench._workloads.cases import TimedCase, from_workload
 from opstrata.bench._workloads.memory import too_large
 from opstrata.bench._workloads.workload import Workload
@@ -18,7 +25,7 @@ from opstrata.verify import Result
 from opstrata.verify._api import bound_example, device_of
 from opstrata.verify._assumptions import Premise, parse_assumptions
 from opstrata.verify._checks.target import threads
-from opstrata.verify._errors import UsageError, in_a_line, unknown
+from opstrata.verify._errors import UsageError, unknown
 from opstrata.verify._inputs.case import parse_case
 from opstrata.verify._lookup import AnyOp, find_device, find_dtype, has_generator
 from opstrata.verify._running.isolation import run_isolated
@@ -101,8 +108,8 @@ class JobNames:
         example = find_object(self.example, modules)
         try:
             return example() if callable(example) else example
-        except Exception as error:
-            raise UsageError(f"--example {self.example}: {in_a_line(error)}") from error
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"--example {self.example}: {error_in_users_code(error)}") from error
 
     def _workload_calls(self) -> dict[AnyOp, list[ReadyCall]]:
         calls: dict[AnyOp, list[ReadyCall]] = {}

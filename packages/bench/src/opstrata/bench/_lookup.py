@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -30,8 +31,21 @@ def _load(target: str, what: str) -> ModuleType:
         sys.path.append(folder)
     try:
         return _import_file(path.resolve()) if is_file else importlib.import_module(target)
-    except Exception as error:
-        raise UsageError(f"{what}: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{what}: {error_in_users_code(error)}") from error
+
+
+def error_in_users_code(error: BaseException) -> str:
+    """The error, and the innermost line that it passed through outside the libraries."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        text = f'it exits the program ({error.code!r}); put that under `if __name__ == "__main__":`'
+    libraries = {*sys.stdlib_module_names, "opstrata", "torch", "triton"}
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in libraries and not file.startswith("<"):
+            return f"{text} ({file}:{line})"
+    return text
 
 
 def _import_file(path: Path) -> ModuleType:

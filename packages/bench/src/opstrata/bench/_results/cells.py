@@ -37,7 +37,7 @@ def legend(results: Measurements) -> str:
 
 
 def title(case: CaseResult) -> str:
-    calls = f" ({case.count} calls)" * (case.count > 1)
+    calls = f" ({case.count} calls)" if case.count > 1 else ""
     return plain(f"{short_name(case.op)} {case.dtype} {case.label}{calls}")
 
 
@@ -48,7 +48,9 @@ def columns(results: Measurements) -> list[str]:
 
 def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
     """Under `columns`. A row with no time has only its name and its status."""
-    name, timing = plain(row.name) + " *" * row.selected, row.timing
+    name, timing = plain(row.name), row.timing
+    if row.selected:
+        name += " *"
     if timing is None:
         return [name, "WRONG" if row.status == "wrong" else "-"]
     share = case.share_of_copy(row)

@@ -1,13 +1,12 @@
 """Which kernels got slower or wrong between two runs."""
 
-import math
-import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opstrata.bench._results.records import COMPILED, CaseResult, Row, Timing
+from opstrata.bench._results.ratios import paired_ratio
+from opstrata.bench._results.records import CaseResult, Row
 from opstrata.bench._results.results import Results
+from opstrata.bench._results.timing import Timing
 
 Kind = Literal["slower", "wrong", "faster", "mended", "unclear", "appeared", "vanished"]
 
@@ -27,13 +26,16 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What changed between two runs, and how many pairs of timings were `compared`."""
+
     changes: tuple[Change, ...]
     compared: int
     warnings: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
-        return not any(change.kind in ("slower", "wrong") for change in self.changes)
+        """False after a regression, and if there was nothing to compare."""
+        return self.compared > 0 and all(c.kind not in ("slower", "wrong") for c in self.changes)
 
 
 def compare(old: Results, new: Results, threshold: float) -> Comparison:
@@ -52,7 +54,8 @@ def compare(old: Results, new: Results, threshold: float) -> Comparison:
                 change = _speed(earlier, case, name, was.timing, now.timing, threshold)
             else:
                 change = _status(case, name, was, now, is_new=earlier is None)
-            changes += [change] if change else []
+            if change is not None:
+                changes.append(change)
         if earlier and (change := _selection(earlier, case, threshold)):
             changes.append(change)
     return Comparison(tuple(changes), compared, _warnings(old, new))
@@ -64,8 +67,13 @@ def _status(
     before, after = (row.status if row else "skipped" for row in (was, now))
     if before == after or (is_new and after != "wrong"):
         return None
-    kind: Kind = "mended" if before == "wrong" else "appeared"
-    kind = "wrong" if after == "wrong" else "vanished" if after == "skipped" else kind
+    kind: Kind
+    if after == "wrong":
+        kind = "wrong"
+    elif after == "skipped":
+        kind = "vanished"
+    else:
+        kind = "mended" if before == "wrong" else "appeared"
     return Change(kind, *case.key, name, note=now.note if now else "")
 
 
@@ -80,43 +88,23 @@ def _selection(old: CaseResult, new: CaseResult, threshold: float) -> Change | N
 def _speed(
     old: CaseResult, new: CaseResult, name: str, was: Timing, now: Timing, threshold: float
 ) -> Change | None:
-    ratio = now.median_us / was.median_us
-    limit = (1 + threshold) * (1 + math.hypot(was.spread, now.spread) / 2)
-    drift = _drift(old, new, "median_us")
-    if ratio < 1 / (1 + threshold) and ratio / drift < 1 / limit and now.high_us < was.low_us:
-        return Change("faster", *new.key, name, ratio)
-    if ratio <= 1 + threshold:
+    """A time has changed only if it has beside each kind of fixed work, and on the clock too."""
+    changes = [paired_ratio(now, None) / paired_ratio(was, None)]
+    on_the_clock, limit = changes[0].median, 1 + threshold
+    if shared := old.control.keys() & new.control.keys():  # A GPU has no neighbours.
+        changes = [
+            paired_ratio(now, new.control[work]) / paired_ratio(was, old.control[work])
+            for work in shared
+        ]
+    low, high = min(each.low for each in changes), max(each.high for each in changes)
+    if on_the_clock < 1 / limit and high < 1 / limit:
+        return Change("faster", *new.key, name, on_the_clock)
+    if on_the_clock <= limit:
         return None
-    if ratio / drift <= 1 + threshold:
-        return Change(
-            "unclear", *new.key, name, ratio, f"other work also took {drift:.2f}x as long"
-        )
-    best = now.min_us / was.min_us / _drift(old, new, "min_us")
-    if min(ratio / drift, best) <= limit or now.low_us <= was.high_us:
-        return Change("unclear", *new.key, name, ratio, "that is within the noise")
-    return Change("slower", *new.key, name, ratio)
-
-
-def _drift(old: CaseResult, new: CaseResult, statistic: str) -> float:
-    """How much longer the machine took for the other work in the same rounds."""
-
-    def ratios(before: Mapping[str, Timing], after: Mapping[str, Timing]) -> dict[str, float]:
-        both = before.keys() & after.keys()
-        return {n: getattr(after[n], statistic) / getattr(before[n], statistic) for n in both}
-
-    control = list(ratios(old.control, new.control).values())
-    if not control:  # A GPU has no neighbours.
-        return 1.0
-    baselines = ratios(
-        *(
-            {r.name: r.timing for r in c.rows if r.role == "baseline" and r.timing}
-            for c in (old, new)
-        )
-    )
-    # torch.compile's work is the most like a kernel's. But baselines change with the reference and
-    # with torch, so the fixed work bounds what they may excuse.
-    drift = max(statistics.median([*control, *baselines.values()]), baselines.get(COMPILED, 0.0))
-    return min(max(drift, min(control)), 1.1 * max(control))
+    if low > limit:
+        return Change("slower", *new.key, name, on_the_clock)
+    note = f"allowing for the noise and the machine's speed, {low:.2f}x to {high:.2f}x"
+    return Change("unclear", *new.key, name, on_the_clock, note)
 
 
 def _warnings(old: Results, new: Results) -> tuple[str, ...]:

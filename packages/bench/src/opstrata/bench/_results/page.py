@@ -58,7 +58,7 @@ def as_html(results: Measurements) -> str:
     for heading, cases in series.items():
         cases.sort(key=lambda case: case.tokens)
         chart = base64.b64encode(_chart(cases, {**colours, **_BASELINE_COLOURS})).decode()
-        is_open = " open" * any(row.status == "wrong" for case in cases for row in case.rows)
+        is_open = " open" if any(r.status == "wrong" for case in cases for r in case.rows) else ""
         parts += [
             f"<h2>{escape(heading)}</h2>",
             f'<img alt="Time and bandwidth by tokens" src="data:image/svg+xml;base64,{chart}">',

@@ -1,46 +1,27 @@
 """What a benchmark measured."""
 
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from opstrata.bench._results.ratios import paired_ratio
+from opstrata.bench._results.timing import Timing
 
 EAGER = "eager"
 COMPILED = "torch.compile"
 
 
 @dataclass(frozen=True)
-class Timing:
-    """Microseconds for one call: the median, the quartiles and the least of `samples` batches.
-
-    On a GPU these are the device's times, and `host_us` is what the CPU spends to launch a call.
-    """
-
-    median_us: float
-    low_us: float
-    high_us: float
-    min_us: float
-    samples: int
-    host_us: float | None = None
-
-    def __post_init__(self) -> None:
-        if not min(self.median_us, self.low_us, self.high_us, self.min_us) > 0:
-            raise ValueError(f"a time must be above zero, and {self} has one that is not")
-
-    @classmethod
-    def of(cls, times_us: Sequence[float], host_us: float | None = None) -> "Timing":
-        low, median, high = statistics.quantiles(times_us, n=4, method="inclusive")
-        return cls(median, low, high, min(times_us), len(times_us), host_us)
-
-    @property
-    def spread(self) -> float:
-        """Half the distance between the quartiles, as a share of the median."""
-        return (self.high_us - self.low_us) / 2 / self.median_us
-
-
-@dataclass(frozen=True)
 class Row:
-    """One contender in one case. Only an "ok" one has a timing; `note` says why another has not."""
+    """One contender in one case.
+
+    Attributes:
+        name: A kernel's name, or one such as "eager".
+        role: Whether it is one of the op's kernels, torch's way, or another library's.
+        status: "wrong" if it failed its check or raised, and "skipped" if it could not run.
+        note: Why it is not "ok", or a remark on its time.
+        selected: Whether a plain call of the op runs it.
+        timing: Its times, if it is "ok".
+    """
 
     name: str
     role: Literal["kernel", "baseline", "peer"]
@@ -52,7 +33,21 @@ class Row:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`copy_gbps` is the ceiling. `control` timed fixed work, to show how fast the machine was."""
+    """One op at one dtype and shape, with all its contenders.
+
+    Attributes:
+        op: The op's full name.
+        dtype: Such as "bfloat16".
+        label: The shape in words.
+        shape: The generator's sizes.
+        tokens: The token count by which a profile would match the call.
+        count: How often a workload made this call, and otherwise 1.
+        bytes: The least that the job must read and write.
+        operations: Its arithmetic, or 0 if that is not known.
+        copy_gbps: The bandwidth of a plain copy, as a ceiling.
+        control: On a CPU, the times of fixed work in the same rounds, by name.
+        rows: The contenders.
+    """
 
     op: str
     dtype: str
@@ -68,23 +63,28 @@ class CaseResult:
 
     @property
     def key(self) -> tuple[str, str, str]:
+        """What two runs' results for the same case have in common."""
         return self.op, self.dtype, self.label
 
     def row(self, name: str, role: str = "kernel") -> Row | None:
+        """The contender with this name and role, if there is one."""
         return next((row for row in self.rows if (row.name, row.role) == (name, role)), None)
 
     def gbps(self, row: Row) -> float | None:
+        """`bytes` over the row's median time, in GB/s. None if it has no time."""
         return self.bytes / row.timing.median_us / 1e3 if row.timing else None
 
     def share_of_copy(self, row: Row) -> float | None:
+        """The row's bandwidth as a share of `copy_gbps`, if both are known."""
         gbps = self.gbps(row)
         return gbps / self.copy_gbps if gbps is not None and self.copy_gbps else None
 
     def speedup(self, row: Row, baseline: str) -> float | None:
+        """The median, over the rounds, of this baseline's time over the row's, if both have one."""
         other = self.row(baseline, "baseline")
         if row.timing is None or other is None or other.timing is None:
             return None
-        return other.timing.median_us / row.timing.median_us
+        return paired_ratio(other.timing, row.timing).median
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ from opstrata.verify._records import read_record
 
 @dataclass(frozen=True)
 class Results(Measurements):
-    """The cases of one run, with the hardware and versions that they were measured on."""
+    """What a benchmark measured. `str()` gives it as the command does.
+
+    Attributes:
+        cases: One for each op, dtype and shape.
+        hardware: The facts about the device.
+        versions: Those of Python, torch, Triton and opstrata.
+        notes: What was left out, and why.
+    """
 
     @property
     def ok(self) -> bool:
@@ -18,11 +25,17 @@ class Results(Measurements):
         return all(row.status != "wrong" for case in self.cases for row in case.rows)
 
     def save(self, path: _files.PathLike) -> None:
-        _files.save(path, "results", asdict(self))
+        """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
+        _files.save(path, "results", asdict(self, dict_factory=_without_missing_rounds))
 
     @classmethod
     def load(cls, path: _files.PathLike) -> "Results":
+        """What `save` wrote to `path`. Raises ValueError for any other file."""
         return read_record(cls, _files.load(path, "results"), path)
 
     def __str__(self) -> str:
         return as_text(self)
+
+
+def _without_missing_rounds(fields: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value for name, value in fields if name != "rounds_us" or value}

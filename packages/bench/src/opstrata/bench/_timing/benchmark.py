@@ -1,10 +1,12 @@
 """Measure every case of a plan."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from opstrata.bench._results.records import CaseResult
 from opstrata.bench._results.results import Results
 from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
@@ -28,8 +30,23 @@ def benchmark(
 ) -> Results:
     """Check each kernel that can run here, then time it beside eager torch and `torch.compile`.
 
-    By default it takes the op's benchmark shapes, bfloat16, and the accelerator or else the CPU.
-    A key that a shape lacks comes from the op's first benchmark shape.
+    Args:
+        op: An `@op` that has an input generator, or its name.
+        kernel: Only this one. By default each.
+        shapes: The generator's sizes, such as `[{"tokens": 1}]`. A key that a shape lacks comes
+        from
+            the op's first benchmark shape. By default, its benchmark shapes.
+        dtype: By default bfloat16.
+        device: By default the accelerator, or else the CPU.
+
+    Returns:
+        A case for each shape. A wrong kernel is a row with no time, and makes `ok` false.
+
+    Raises:
+        ValueError: If a name is unknown, or a shape does not suit the op or fit in memory.
+
+    Example:
+        >>> print(benchmark("rms_norm", shapes=[{"tokens": 512, "hidden": 4096}]))
     """
     op, where = find_op(op), find_device(device)
     request = Request(
@@ -38,17 +55,31 @@ def benchmark(
         dtypes=[] if dtype is None else [find_dtype(dtype)],
         shapes=[] if shapes is None else from_objects(shapes, shape_keys([op]), "shapes"),
     )
-    return run_plan(make_plan(request, where), Lineup(request.kernels), Ranks(where))
+    results, error = run_plan(make_plan(request, where), Lineup(request.kernels), Ranks(where))
+    if error is not None:
+        raise error
+    return results
 
 
-def run_plan(plan: Plan, lineup: Lineup, ranks: Ranks, progress: Progress = iter) -> Results:
+def run_plan(
+    plan: Plan, lineup: Lineup, ranks: Ranks, progress: Progress = iter
+) -> tuple[Results, BaseException | None]:
+    """The results of the cases that were finished, and any error that stopped this rank."""
     ranks.require_same("their cases", [str(case) for case in plan.cases])
-    own = [measure(case, ranks.device, lineup) for case in progress(ranks.share(plan.cases))]
+    own: list[CaseResult] = []
+    error: BaseException | None = None
+    try:
+        for case in progress(ranks.share(plan.cases)):
+            own.append(measure(case, ranks.device, lineup))
+    except (Exception, KeyboardInterrupt) as caught:
+        error = caught
     shares = ranks.gather(own)
-    cases = [shares[i % ranks.size][i // ranks.size] for i in range(len(plan.cases))]
+    cases = [case for turn in itertools.zip_longest(*shares) for case in turn if case is not None]
     notes = list(plan.notes)
     if ranks.size > 1:
-        notes.append(
-            f"{ranks.size} ranks measured {' + '.join(str(len(s)) for s in shares)} cases."
-        )
-    return Results(tuple(cases), _files.hardware(ranks.device), _files.versions(), tuple(notes))
+        counts = " + ".join(str(len(share)) for share in shares)
+        notes.append(f"{ranks.size} ranks measured {counts} cases.")
+    if len(cases) < len(plan.cases):
+        notes.append(f"The run stopped after {len(cases)} of its {len(plan.cases)} cases.")
+    hardware = _files.hardware(ranks.device)
+    return Results(tuple(cases), hardware, _files.versions(), tuple(notes)), error

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opstrata.bench._results.records import Timing
+from opstrata.bench._results.timing import Timing
 from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
 from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform

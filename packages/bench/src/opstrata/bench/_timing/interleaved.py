@@ -2,9 +2,7 @@
 
 import gc
 import itertools
-import math
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._results.records import Timing
+from opstrata.bench._results.timing import Timing
 from opstrata.verify._tensors import copies_of
 
 Arguments = Mapping[str, Any]
@@ -27,11 +25,6 @@ _MIN_ROUNDS = 9
 _MAX_ROUNDS = 60
 # Where tensors lie in memory changes a time by several percent, which must show in the spread.
 _PLACEMENTS = 3
-_MAX_WINDOWS = 5
-# Calls so slow that they add up to this get no further window.
-_LONG_US = 2e6
-
-_fastest = [math.inf]  # The best time yet of `_interpret`.
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ def time_contenders(
     fixed: dict[str, Callable[[], object]]
     fixed = {"copy": source.clone, "arithmetic": arithmetic, "python": _interpret}
     samplers += [sampler([work], nullcontext, wait) for work in fixed.values()]
-    timings = [Timing.of(samples) for samples in _undisturbed(samplers)]
+    timings = [Timing.of(samples) for samples in rounds(samplers, 2 * _SECONDS_EACH)]
     control = dict(zip(fixed, timings[len(contenders) :], strict=True))
     copy_gbps = 2 * source.nbytes / control["copy"].median_us / 1e3
     return Times(timings[: len(contenders)], copy_gbps, control)
@@ -86,7 +79,7 @@ def sampler(
         call = next(turns)
         with context():
             # Entering a context may empty an op's tables, and the last contender emptied caches.
-            for _ in range(2 * warm):
+            for _ in range(2 if warm else 0):
                 call()
             wait()
             start = time.perf_counter()
@@ -116,26 +109,6 @@ def rounds(samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH) -> 
             if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
                 break
     return samples
-
-
-def _undisturbed(samplers: Sequence[Sampler]) -> list[list[float]]:
-    """The rounds in which the machine was fastest, as judged by all the samplers together.
-
-    A neighbour on a shared host can halve the speed for seconds. The last sampler's work never
-    changes, so it shows when that is happening, and sampling then goes on for a while.
-    """
-    taken: list[tuple[float, ...]] = []
-    for window in range(1, _MAX_WINDOWS + 1):
-        taken += zip(*rounds(samplers), strict=True)
-        kept = sorted(taken, key=math.prod)[: max(_MIN_ROUNDS, len(taken) // window // 3)]
-        _fastest[0] = min(_fastest[0], *(each[-1] for each in taken))
-        totals = [math.prod(each) ** (1 / len(each)) for each in kept]
-        calm = statistics.median(each[-1] for each in kept) < 1.1 * _fastest[0]
-        if window > 1 and calm and totals[-1] < 1.08 * totals[0]:
-            break
-        if sum(map(sum, taken)) > _LONG_US:
-            break
-    return [list(samples) for samples in zip(*kept, strict=True)]
 
 
 def _interpret() -> None:

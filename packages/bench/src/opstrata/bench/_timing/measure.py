@@ -3,8 +3,8 @@
 import sys
 import types
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -20,7 +20,7 @@ from opstrata.emulator import Unsupported
 from opstrata.platforms import get_platform
 from opstrata.verify._checks.one_call import check_call
 from opstrata.verify._emulator import is_emulated_gpu
-from opstrata.verify._errors import UsageError, first_line
+from opstrata.verify._errors import UsageError, first_line, in_a_line
 from opstrata.verify._lookup import AnyOp
 from opstrata.verify._tensors import copies_of
 from opstrata.verify._text import dtype_name
@@ -34,7 +34,7 @@ _INTERPRETER = "triton.runtime.interpreter"
 class Lineup:
     """Who takes part. With no `kernels`, all do, but the reference only where it is selected.
 
-    `veto` may know a reason not to time a kernel that this case would not show, and gives its row.
+    `veto` is asked before a kernel first runs. If it knows a reason not to, it gives the row.
     """
 
     kernels: Collection[str] = ()
@@ -64,9 +64,17 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
     rows = [row for row, _ in entries]
     timed = {index: each for index, (_, each) in enumerate(entries) if each is not None}
     is_on_emulator = is_emulated_gpu(device)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this GPU is emulated")  # Its times are dropped below.
-        times = time_contenders(list(timed.values()), arguments, cost.bytes, device)
+    while True:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "this GPU is emulated")  # Its times are dropped.
+                contenders = [_blamed(each, index) for index, each in timed.items()]
+                times = time_contenders(contenders, arguments, cost.bytes, device)
+            break
+        except _RaisedWhileTimed as failure:
+            status: Any = "wrong" if rows[failure.row].role == "kernel" else "skipped"
+            rows[failure.row] = replace(rows[failure.row], status=status, note=str(failure))
+            del timed[failure.row]
     for position, index in enumerate(timed):
         row = rows[index]
         kernel = op.kernels[row.name] if row.role == "kernel" else None
@@ -92,6 +100,26 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
         control=times.control,
         rows=tuple(rows),
     )
+
+
+class _RaisedWhileTimed(Exception):
+    """The contender of the row with this index has raised."""
+
+    def __init__(self, row: int, error: Exception) -> None:
+        super().__init__(f"while it was timed, it raised {in_a_line(error)}")
+        self.row = row
+
+
+def _blamed(contender: Contender, row: int) -> Contender:
+    @contextmanager
+    def context() -> Iterator[None]:
+        try:
+            with contender.context():
+                yield
+        except Exception as error:
+            raise _RaisedWhileTimed(row, error) from error
+
+    return replace(contender, context=context)
 
 
 def _kernels(op: AnyOp, arguments: Arguments, device: torch.device, lineup: Lineup) -> list[_Entry]:
@@ -129,6 +157,8 @@ def _kernel(
         return Row(kernel.name, "kernel", "wrong", f"raised {first_line(error)}"), None
     if reason is not None:
         return Row(kernel.name, "kernel", "skipped", reason), None
+    if kernel.name != "reference" and (row := lineup.veto(kernel.name)) is not None:
+        return row, None
     try:
         fault = _fault(op, kernel, arguments)
     except Unsupported as error:
@@ -137,8 +167,6 @@ def _kernel(
         return Row(kernel.name, "kernel", "wrong", fault), None
     if _is_interpreted(_bound(op, kernel.function, copies_of(arguments))):
         return Row(kernel.name, "kernel", "skipped", "is right, but ran in an interpreter"), None
-    if kernel.name != "reference" and (row := lineup.veto(kernel.name)) is not None:
-        return row, None
     contender = Contender(partial(_bound, op, op), partial(op.use, kernel.name))
     return Row(kernel.name, "kernel", "ok"), contender
 

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from opstrata.bench._results.records import CaseResult, Timing
+from opstrata.bench._results.ratios import Ratio, paired_ratio
+from opstrata.bench._results.records import CaseResult
+from opstrata.bench._results.timing import Timing
 from opstrata.verify._lookup import AnyOp
 
 # A gain below this would not survive the next run, whatever this one's spread.
@@ -24,7 +26,10 @@ class Format:
 
 @dataclass(frozen=True)
 class Decision:
-    """`kernel` is None where no rule is needed or possible. Times are totals over all calls."""
+    """The kernel for one format and one range of token counts, and why.
+
+    `kernel` is None where no rule is needed or possible. Times are totals over all calls.
+    """
 
     format: Format
     kernel: str | None
@@ -97,27 +102,30 @@ def _winner(
     defaults = [_default(op, case, set()) for case in cases]
     incumbents = [_default(op, case, wrong) for case in cases]
 
-    def total(kernel: str | None, statistic: str = "median_us") -> float:
-        # Where a kernel cannot serve a call, the next one does.
-        timings = [
-            _timing(case, kernel) or _timing(case, incumbent)
-            for case, incumbent in zip(cases, incumbents, strict=True)
-        ]
-        return sum(
-            c.count * getattr(t, statistic, 0.0) for c, t in zip(cases, timings, strict=True)
-        )
+    def total(kernel: str | None) -> Ratio:
+        """The time of all these calls. Where a kernel cannot serve one, the incumbent does."""
+        median = low = high = 0.0
+        for case, incumbent in zip(cases, incumbents, strict=True):
+            usual, own = _timing(case, incumbent), _timing(case, kernel)
+            if usual is None:
+                continue
+            ratio = Ratio(1, 1, 1) if own is None or own is usual else paired_ratio(own, usual)
+            median += case.count * usual.median_us * ratio.median
+            low += case.count * usual.median_us * ratio.low
+            high += case.count * usual.median_us * ratio.high
+        return Ratio(median, low, high)
 
     timed = [name for name in op.kernels if any(_timing(case, name) for case in cases)]
-    best = min((name for name in timed if name not in wrong), key=total)
-    before = total(None)
-    clear = total(best, "high_us") < total(None, "low_us")
+    best = min((name for name in timed if name not in wrong), key=lambda name: total(name).median)
+    before = total(None).median
+    is_faster = total(best).high < (1 - _LEAST_GAIN) * before
     if defaults != incumbents:
         # A rule's kernel must serve every call here, or the wrong default would take the rest.
         safe = [n for n in timed if n not in wrong and all(_timing(case, n) for case in cases)]
-        best = best if clear and best in safe else safe[0]
-        return best, "the default is wrong", before, total(best)
-    if clear and total(best) < (1 - _LEAST_GAIN) * before:
-        return best, "faster than the default", before, total(best)
+        best = best if is_faster and best in safe else safe[0]
+        return best, "the default is wrong", before, total(best).median
+    if is_faster:
+        return best, "faster than the default", before, total(best).median
     # A rule for the default would shut out a better kernel that only waits for the right shape.
     waiting = any(k.when and not k.prepare and k.name not in timed for k in op.kernels.values())
     kept = None if waiting or len(set(defaults)) > 1 else defaults[0]

@@ -3,8 +3,11 @@
 import glob
 import hashlib
 import inspect
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import torch
 
 from opstrata.bench._results.records import CaseResult
 from opstrata.bench._timing.ranks import Ranks
@@ -13,11 +16,16 @@ from opstrata.verify._errors import UsageError
 from opstrata.verify._lookup import AnyOp
 from opstrata.verify._records import read_record
 
+_COVERED_BY_VERSIONS = {*sys.stdlib_module_names, "torch", "triton", "sympy", "mpmath"}
+
 
 @dataclass(frozen=True)
 class _Entries:
+    """What one journal file holds."""
+
     cases: dict[str, CaseResult]
     verdicts: dict[str, str]  # Empty for a kernel that passed.
+    sources: dict[str, str] | None = None  # The digest of each file of code that was loaded.
 
 
 class Journal:
@@ -29,12 +37,19 @@ class Journal:
         self._hardware = _files.hardware(ranks.device)
         self.cases: dict[str, CaseResult] = {}
         self.verdicts: dict[str, str] = {}
+        self._sources = {file: _digest_of(file) for file in _loaded_files()}
         for entries in (each for found in ranks.gather(self._read()) for each in found):
-            self.cases.update(entries.cases)
-            self.verdicts.update(entries.verdicts)
+            # A kernel that was left out has not run here, so its files are not all known.
+            self.cases |= {
+                key: case for key, case in entries.cases.items() if _all_ran(case, entries)
+            }
+            self.verdicts |= {name: text for name, text in entries.verdicts.items() if not text}
+            self._sources |= entries.sources or {}
 
     def save(self) -> None:
-        entries = asdict(_Entries(self.cases, self.verdicts))
+        for file in _loaded_files() - self._sources.keys():  # A launcher may import as it runs.
+            self._sources[file] = _digest_of(file)
+        entries = asdict(_Entries(self.cases, self.verdicts, self._sources))
         _files.save(self._file, "journal", {"hardware": self._hardware, **entries})
 
     def discard(self) -> None:
@@ -54,13 +69,43 @@ class Journal:
             except UsageError as error:
                 raise UsageError(f"{error}. Delete it to tune from the start") from None
             setting = document.get("hardware"), document.get("versions")
-            if setting == (self._hardware, _files.versions()):
+            sources = (entries.sources or {}).items()
+            is_edited = any(_digest_of(source) != digest for source, digest in sources)
+            if setting == (self._hardware, _files.versions()) and not is_edited:
                 found.append(entries)
         return found
 
 
+def _all_ran(case: CaseResult, entries: _Entries) -> bool:
+    objections = set(entries.verdicts.values()) - {""}
+    return all(row.status != "wrong" and row.note not in objections for row in case.rows)
+
+
+def _loaded_files() -> set[str]:
+    """Every module and library of this process that a kernel may come from."""
+    files = set(torch.ops.loaded_libraries)
+    for name, module in sys.modules.copy().items():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name.partition(".")[0] not in _COVERED_BY_VERSIONS:
+            files.add(str(Path(file).absolute()))
+    return files
+
+
+def _digest_of(file: str) -> str:
+    """Empty for what is no readable file. A compiled library goes by its size and its date."""
+    path = Path(file)
+    try:
+        if not path.is_file():
+            return ""
+        if path.suffix == ".py":
+            return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return f"{path.stat().st_size} {path.stat().st_mtime_ns}"
+    except OSError:
+        return ""
+
+
 def code_digest(op: AnyOp) -> str:
-    """Changes when a file that defines one of the op's kernels is edited."""
+    """Changes with the names of the op's kernels, and with the files that register them."""
     digest = hashlib.sha256()
     for name, kernel in op.kernels.items():
         code = getattr(inspect.unwrap(kernel.function), "__code__", None)

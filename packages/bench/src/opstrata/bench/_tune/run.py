@@ -15,26 +15,30 @@ from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.decide import Decision, Format, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
+from opstrata.bench._tune.screening import NOT_CHECKED, Candidate
 from opstrata.bench._workloads.cases import TimedCase, count_tokens
 from opstrata.bench._workloads.plan import Plan
-from opstrata.verify import _files, verify
-from opstrata.verify._lookup import has_generator
-from opstrata.verify._report.records import why_not_checked
+from opstrata.verify import _files
 from opstrata.verify._text import dtype_name
-
-_PLAIN = (torch.bfloat16, torch.float16, torch.float32)
-NOT_CHECKED = "not checked: "  # Starts a verdict that is no failure. Journals hold these as text.
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """What a run decided and measured, and how many of its cases an earlier run had `resumed`."""
+
     decisions: list[Decision]
     results: Results
     resumed: int
 
 
-def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> Tuning:
-    """Rank 0 writes `profile`. An interrupted run leaves a journal, which the next one takes up."""
+def tune(
+    make_plan: Callable[[], Plan], profile: Path, ranks: Ranks, progress: Progress = iter
+) -> Tuning:
+    """Rank 0 writes `profile`. An interrupted run leaves a journal, which the next one takes up.
+
+    `make_plan` is called in child processes too, so it must be able to be pickled.
+    """
+    plan = make_plan()
     ranks.require_same("their cases", [str(case) for case in plan.cases])
     journal = Journal(profile, ranks)
     digests = {op: code_digest(op) for op in {case.op for case in plan.cases}}
@@ -45,7 +49,14 @@ def tune(plan: Plan, profile: Path, ranks: Ranks, progress: Progress = iter) -> 
     def verdict(case: TimedCase, kernel: str) -> str:
         name = f"{case.op.name} {kernel} {dtype_name(case.dtype)} {digests[case.op]}"
         if name not in journal.verdicts:
-            journal.verdicts[name] = _objection(case, kernel, ranks.device)
+            alike = [
+                at
+                for at, each in enumerate(plan.cases)
+                if (each.op, each.dtype) == (case.op, case.dtype)
+            ]
+            candidate = Candidate(make_plan, tuple(alike), kernel, ranks.device)
+            with torch.inference_mode(False):
+                journal.verdicts[name] = candidate.objection(case)
         return journal.verdicts[name]
 
     todo = [case for case in plan.cases if key(case) not in journal.cases]
@@ -80,24 +91,6 @@ def _measure(
         return Row(kernel, "kernel", status, reason)
 
     return measure(case, device, Lineup(list(case.op.kernels), baselines=False, veto=veto))
-
-
-def _objection(case: TimedCase, kernel: str, device: torch.device) -> str:
-    """A profile sends shapes to its winner that were never timed, so it must pass hard inputs.
-
-    Returns:
-        Why the kernel may not win, or "" if it passed.
-    """
-    with torch.inference_mode(False):
-        if has_generator(case.op):
-            dtype = case.dtype if case.dtype in _PLAIN else None
-            report = verify(case.op, kernel, dtype=dtype, device=device, progress=False)
-        else:
-            example = case.arguments(device)
-            report = verify(case.op, kernel, example=example, device=device, progress=False)
-    for failure in report.failures:
-        return f"{failure.message} (again: {failure.command})"
-    return "" if report.ok else NOT_CHECKED + why_not_checked(report.results)
 
 
 def _format(case: TimedCase, device: torch.device) -> Format:

@@ -21,6 +21,9 @@ MAX_SHAPES = 4096
 # A spreadsheet's errors, such as #DIV/0! and ####, are values that went missing.
 _COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?$|##+$)")
 _REMARKS = re.compile(r"#|id|model|(\w+_)?(case|comment|description|label|name|note|remark)s?")
+# The name of a row that a spreadsheet has worked out from the others.
+_SUMMARY = re.compile(r"((grand_|sub_?)?totals?|sum|average|mean|median):?")
+_MOST_ROWS = 2 * MAX_SHAPES  # With titles, totals and repeated headers.
 
 Shape = dict[str, Any]
 # Each key that a shape may have, with a value of the right type.
@@ -47,7 +50,7 @@ def from_file(path: _files.PathLike, keys: Keys) -> list[Shape]:
     shapes = _from_json(text, path, keys) if is_json else _from_csv(text, path, keys)
     if not shapes:
         raise UsageError(f"{path} holds no shapes")
-    _check_count(len(shapes))
+    check_count(len(shapes))
     return shapes
 
 
@@ -64,12 +67,12 @@ def from_objects(objects: Any, keys: Keys, source: object) -> list[Shape]:
             members = given if several and given else [given]
             values[key] = [_value(member, key, keys, where) for member in members]
         shapes += combine(values)
-        _check_count(len(shapes))
+        check_count(len(shapes))
     return shapes
 
 
 def combine(values: Mapping[str, Sequence[Any]]) -> list[Shape]:
-    _check_count(math.prod(map(len, values.values())))
+    check_count(math.prod(map(len, values.values())))
     return [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
 
 
@@ -86,7 +89,7 @@ def whole_number(value: Any) -> int:
     raise ValueError(f"{value!r:.40} is not a whole number of 0 or more")
 
 
-def _check_count(count: int) -> None:
+def check_count(count: int) -> None:
     if count > MAX_SHAPES:
         raise UsageError(f"that makes {count} shapes, and the limit is {MAX_SHAPES}")
 
@@ -122,21 +125,22 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
     def rows_by(delimiter: str) -> list[tuple[int, list[str]]]:
         stream = io.StringIO(text.rstrip("\x1a"), newline=None)
         reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+        rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        filled = ((n, row) for n, row in rows if any(row) and not is_comment(row))
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            return list(itertools.islice(filled, _MOST_ROWS + 1))
         except csv.Error as error:
             raise UsageError(f"{path}, row {reader.line_num}: {error}") from None
-        return [(n, row) for n, row in rows if any(row) and not is_comment(row)]
 
     def is_comment(row: list[str]) -> bool:
-        has_data = any(cell[:1].isdigit() or _normal(cell) in keys for cell in row)
-        return bool(_COMMENT.match(row[0])) and not has_data
+        if not _COMMENT.match(row[0]):
+            return False
+        return not any(cell[:1].isdigit() or _normal(cell) in keys for cell in row)
 
     def likeness(row: list[str]) -> float:
         names = [_normal(cell) for cell in row if cell and not cell[0].isdigit()][:64]
-        return sum(
-            1 if n in keys else 0.5 * bool(difflib.get_close_matches(n, keys)) for n in names
-        )
+        near = [n for n in names if n not in keys and difflib.get_close_matches(n, keys)]
+        return sum(name in keys for name in names) + len(near) / 2
 
     # The header is the first of the rows that name the most keys, under any delimiter.
     tables = [rows_by(delimiter) for delimiter in ",;\t|"]
@@ -146,6 +150,8 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
     score, _, ((number, names), *rows), above = max(starts, key=lambda start: start[:2])
     if not score:
         raise UsageError(f"{path}, row {number}: expected a header that names {', '.join(keys)}")
+    if len(above) + 1 + len(rows) > _MOST_ROWS:
+        raise UsageError(f"{path} has too many rows; the limit is {MAX_SHAPES} shapes")
     for line, row in above:
         if all(cell.replace(".", "").isdigit() for cell in row if cell):
             raise UsageError(f"{path}, row {line}: sizes come before the header in row {number}")
@@ -160,6 +166,8 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
         where = f"{path}, row {number}"
         if list(map(_normal, row)) == list(map(_normal, names)):  # Files that were joined.
             continue
+        if any(_SUMMARY.fullmatch(_normal(cell)) for cell in _labels(row, columns, header, keys)):
+            continue
         if joined := [cell for cell in row if re.search(r"\n.*\d\s*[,;\t|]", cell)]:
             start = number - joined[0].count("\n")
             raise UsageError(f"{path}, row {start}: a quote is not closed, and hides the next rows")
@@ -168,6 +176,12 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
         cells = [row[index] if index < len(row) else "" for index in columns]
         shapes.append({k: _value(c, k, keys, where) for k, c in zip(header, cells, strict=True)})
     return shapes
+
+
+def _labels(row: list[str], columns: list[int], header: list[str], keys: Keys) -> list[str]:
+    """The cells in which a word can only be the row's name, and no value of an option."""
+    texts = [index for index, key in zip(columns, header, strict=True) if type(keys[key]) is str]
+    return [cell for index, cell in enumerate(row) if cell[:1].isalpha() and index not in texts]
 
 
 def _normal(name: object) -> str:

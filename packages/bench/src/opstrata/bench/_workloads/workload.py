@@ -106,6 +106,7 @@ class Workload:
             return [Call(op, dict(specs), n) for (op, specs), n in self._counts.most_common()]
 
     def save(self, path: _files.PathLike) -> None:
+        """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
         calls = [
             {
                 "op": call.op,
@@ -119,6 +120,7 @@ class Workload:
 
     @classmethod
     def load(cls, path: _files.PathLike) -> "Workload":
+        """What `save` wrote to `path`. Raises ValueError for any other file."""
         document, workload = read_record(_Document, _files.load(path, "workload"), path), cls()
         workload.merged, workload.unrecorded = document.merged, document.unrecorded
         for index, call in enumerate(document.calls):

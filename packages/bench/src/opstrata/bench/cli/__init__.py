@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from opstrata.bench.cli import _bench, _compare, _compile, _inspect, _tune, _verify
-from opstrata.bench.cli._shared import errors
+from opstrata.bench.cli._shared import console, errors
 from opstrata.verify._errors import UsageError
+from opstrata.verify._text import plain
 
 app = typer.Typer(
     help="Verify, benchmark and tune torch kernels.",
@@ -20,8 +23,23 @@ app = typer.Typer(
 )
 
 
+def _show_version(is_asked_for: bool) -> None:
+    if not is_asked_for:
+        return
+    try:
+        version = metadata.version("opstrata-bench")
+    except metadata.PackageNotFoundError:
+        version = "from a checkout"
+    console.print(f"opstrata {version}")
+    raise typer.Exit
+
+
 @app.callback()
-def _group() -> None:
+def _group(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
     pass
 
 
@@ -39,5 +57,5 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         app(args, prog_name="opstrata")
     except UsageError as error:
-        errors.print(f"error: {' '.join(str(error).split())}", soft_wrap=True)
+        errors.print(f"error: {plain(' '.join(str(error).split()))}", soft_wrap=True)
         sys.exit(2)

@@ -1,14 +1,19 @@
 """`opstrata bench`."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from opstrata.bench.cli import _measuring as options
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console
+from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console, errors
 from opstrata.verify._errors import UsageError
+
+if TYPE_CHECKING:
+    from opstrata.bench._results.results import Results
 
 Html = Annotated[Path | None, typer.Option("--html", metavar="PATH", help="Save a page of charts.")]
 Csv = Annotated[Path | None, typer.Option("--csv", metavar="PATH", help="Save the table as CSV.")]
@@ -48,7 +53,6 @@ def bench(
     from opstrata.bench._timing.measure import Lineup
     from opstrata.bench._timing.ranks import join_ranks
     from opstrata.bench._workloads.plan import make_plan
-    from opstrata.verify._files import write_text
 
     inputs = [shapes, workload, model, *(load or ())]
     options.check_outputs([json, html, csv, markdown], inputs)
@@ -78,20 +82,36 @@ def bench(
     request = choices.parse()
     with join_ranks(device) as ranks:
         plan, lineup = make_plan(request, ranks.device), Lineup(request.kernels, peers=peers)
-        results = run_plan(plan, lineup, ranks, options.show_progress)
-    if ranks.rank:
-        return
-    console.print(str(results), soft_wrap=True)
-    if json is not None:
-        results.save(json)
-    for path, render in (
-        (csv, tables.as_csv),
-        (markdown, tables.as_markdown),
-        (html, page.as_html),
-    ):
-        if path is not None:
-            write_text(path, render(results))
-    raise typer.Exit(0 if results.ok else 1)
+        results, error = run_plan(plan, lineup, ranks, options.show_progress)
+    if ranks.rank == 0 and (results.cases or error is None):
+        renderers = [(csv, tables.as_csv), (markdown, tables.as_markdown), (html, page.as_html)]
+        _show_and_save(results, json, renderers)
+    if isinstance(error, KeyboardInterrupt):
+        errors.print("Interrupted.")
+        raise typer.Exit(130)
+    if error is not None:
+        raise error
+    raise typer.Exit(0 if results.ok and len(results.cases) == len(plan.cases) else 1)
+
+
+def _show_and_save(
+    results: "Results",
+    json: Path | None,
+    renderers: "Sequence[tuple[Path | None, Callable[[Results], str]]]",
+) -> None:
+    """A destination that fails keeps the results from no other."""
+    from opstrata.verify._files import write_text
+
+    def save_as(path: Path, render: "Callable[[Results], str]") -> None:
+        write_text(path, render(results))
+
+    with ExitStack() as stack:  # It runs every callback, the last first, whatever any raises.
+        for path, render in renderers:
+            if path is not None:
+                stack.callback(save_as, path, render)
+        if json is not None:
+            stack.callback(results.save, json)
+        console.print(str(results), soft_wrap=True)
 
 
 def _print_dispatch(json: Path | None) -> None:

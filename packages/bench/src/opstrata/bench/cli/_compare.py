@@ -32,8 +32,7 @@ def compare(
     check_outputs([json], [old, new])
     before, after = Results.load(old), Results.load(new)
     found = compare_runs(before, after, threshold / 100)
-    nothing = ["the two runs have no timed kernel in common"] * (not found.compared)
-    for warning in (*found.warnings, *nothing):
+    for warning in found.warnings:
         errors.print(f"warning: {plain(warning)}", soft_wrap=True)
     failed = [change for change in found.changes if change.kind in ("slower", "wrong")]
     for change in (*failed, *(c for c in found.changes if c not in failed)):
@@ -47,6 +46,8 @@ def compare(
         f"(threshold {threshold:g}%).",
         soft_wrap=True,
     )
+    if not found.compared:
+        errors.print("FAILED: the two runs have no timed kernel in common", soft_wrap=True)
     if json is not None:
         header = {"hardware": after.hardware, "ok": found.ok, "threshold_percent": threshold}
         _files.save(json, "comparison", {**header, **asdict(found)})

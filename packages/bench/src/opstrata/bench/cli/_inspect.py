@@ -28,6 +28,7 @@ def info(device: Device = None, json: Json = None) -> None:
     from opstrata.verify._lookup import find_device
     from opstrata.verify._text import plain
 
+    options.check_outputs([json], ())
     hardware = _files.hardware(find_device(device))
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     settings = {name: value for name, value in os.environ.items() if name.startswith("OPSTRATA_")}
@@ -35,7 +36,8 @@ def info(device: Device = None, json: Json = None) -> None:
     rows = []
     for name, value in shown.items():
         if name.endswith("_bytes") and value:
-            rows.append([name.removesuffix("_bytes"), f"{value / 2**20:,.0f} MiB"])
+            size = f"{value / 2**20:,.0f} MiB" if value >= 2**23 else f"{value / 2**10:,.0f} KiB"
+            rows.append([name.removesuffix("_bytes"), size])
         elif isinstance(value, list):
             rows.append([name, ("." if name == "arch" else " ").join(map(str, value))])
         elif value is not None:
@@ -84,7 +86,7 @@ def explain(
     """Show which kernel a call would run, and why each other one would not."""
     import torch
 
-    from opstrata.bench._workloads.cases import from_shapes
+    from opstrata.bench._workloads.cases import from_shapes, why_unsized
     from opstrata.bench._workloads.memory import too_large
     from opstrata.bench._workloads.plan import ops_with_inputs
     from opstrata.core import load_profile
@@ -96,12 +98,12 @@ def explain(
     options.check_outputs([json], [profile, model, *(load or ())])
     request = options.Choices(ops, load, None, dtypes, model, shape).parse()
     where = find_device(device)
-    cases = [
-        case
-        for op in request.ops or ops_with_inputs()
-        for dtype in request.dtypes or [torch.bfloat16]
-        for case in from_shapes(op, dtype, request.shapes or [{}], request.model)
-    ]
+    cases = []
+    for op in request.ops or ops_with_inputs():
+        if reason := why_unsized(op, request.shapes, request.model):
+            console.print(plain(f"Left out: {reason}."), soft_wrap=True)
+        for dtype in request.dtypes or [torch.bfloat16]:
+            cases += from_shapes(op, dtype, request.shapes or [{}], request.model)
     answers = []
     try:
         with nullcontext() if platform is None else use_platform(platform):

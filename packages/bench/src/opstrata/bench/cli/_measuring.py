@@ -39,6 +39,8 @@ Everything = Annotated[
 
 @dataclass(frozen=True)
 class Choices:
+    """The options that choose cases, as they were typed."""
+
     ops: list[str] | None
     load: list[str] | None
     kernels: list[str] | None = None
@@ -54,7 +56,7 @@ class Choices:
         from opstrata.bench._workloads.cases import shape_keys
         from opstrata.bench._workloads.model import model_sizes
         from opstrata.bench._workloads.plan import Request, ops_with_inputs
-        from opstrata.bench._workloads.shapes import from_file, from_flags
+        from opstrata.bench._workloads.shapes import check_count, from_file, from_flags
         from opstrata.bench._workloads.workload import Workload
         from opstrata.verify._lookup import find_dtype
 
@@ -69,6 +71,7 @@ class Choices:
             listed = from_file(self.shapes, shape_keys([*ops_with_inputs(), *ops]))
             if twice := sorted({k for s in listed for k in s} & {k for s in shapes for k in s}):
                 raise UsageError(f"{twice[0]} is in both --shape and {self.shapes}; keep one")
+            check_count(len(listed) * len(shapes))
             shapes = [{**row, **flags} for row in listed for flags in shapes or [{}]]
         if shapes and self.everything:
             raise UsageError("--all means the built-in shapes; drop it, or your own shapes")
@@ -89,7 +92,7 @@ def show_progress(cases: Sequence[TimedCase]) -> Iterator[TimedCase]:
 
     labels = [f"[{n}/{len(cases)}] {plain(case)}" for n, case in enumerate(cases, 1)]
     for label, case in zip(labels, cases, strict=True):
-        hint = " (a first compile takes half a minute)" * (case is cases[0])
+        hint = " (a first compile takes half a minute)" if case is cases[0] else ""
         # No live display: its thread would take the interpreter from the code being timed.
         if errors.is_terminal:
             errors.print(label + hint, end="\r", no_wrap=True, overflow="ellipsis")
@@ -101,13 +104,15 @@ def show_progress(cases: Sequence[TimedCase]) -> Iterator[TimedCase]:
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | str | None]) -> None:
-    from opstrata.verify._files import check_writable
+    from opstrata.verify._files import check_writable, is_stream
 
     # An input may also be a model's folder, or a module's name.
     names = [f"{path}{end}" for path in inputs if path for end in ("", "/config.json", ".py")]
     taken = {Path(os.path.realpath(name)) for name in names}
     for path in filter(None, outputs):
         check_writable(path)
+        if is_stream(path) and not path.is_file():
+            continue
         if path.resolve() in taken:
             raise UsageError(f"{path} is named twice, and would be overwritten")
         taken.add(path.resolve())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,10 @@ from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console,
 from opstrata.verify._errors import UsageError
 
 if TYPE_CHECKING:
+    import torch
+
     from opstrata.bench._tune.run import Tuning
+    from opstrata.bench._workloads.plan import Plan
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="PATH", help="Where to write the profile.")
@@ -39,19 +43,15 @@ def tune(
     """
     from opstrata.bench._timing.ranks import join_ranks
     from opstrata.bench._tune import run
-    from opstrata.bench._workloads.plan import make_plan, ops_with_inputs
 
     options.check_outputs([output, json], [shapes, workload, model, *(load or ())])
     if output.exists() and not output.is_file():
         raise UsageError(f"cannot write a profile to {output}; name a file")
     choices = options.Choices(ops, load, None, dtypes, model, shape, shapes, workload, everything)
-    request = choices.parse()
-    if not request.ops and workload is None:
-        request = replace(request, ops=ops_with_inputs())
     with join_ranks(device) as ranks:
-        plan = make_plan(request, ranks.device)
+        make_plan = partial(_plan, choices, ranks.device)
         try:
-            tuning = run.tune(plan, output, ranks, options.show_progress)
+            tuning = run.tune(make_plan, output, ranks, options.show_progress)
         except KeyboardInterrupt:
             errors.print("\nInterrupted. Finished cases are kept; run the same command to resume.")
             raise typer.Exit(130) from None
@@ -65,10 +65,19 @@ def tune(
     raise typer.Exit(0 if tuning.results.ok else 1)
 
 
+def _plan(choices: options.Choices, device: torch.device) -> Plan:
+    from opstrata.bench._workloads.plan import make_plan, ops_with_inputs
+
+    request = choices.parse()
+    if not request.ops and choices.workload is None:
+        request = replace(request, ops=ops_with_inputs())
+    return make_plan(request, device)
+
+
 def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     from opstrata.bench._results.cells import duration, machine
     from opstrata.bench._results.terminal import aligned
-    from opstrata.bench._tune.run import NOT_CHECKED
+    from opstrata.bench._tune.screening import NOT_CHECKED
     from opstrata.verify._text import plain, short_name
 
     rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
@@ -89,16 +98,19 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     saved = before - sum(each.after_us for each in tuning.decisions)
     prepared = any(d.format.op.kernels[d.kernel].prepare for d in tuning.decisions if d.kernel)
     over = "the workload's calls" if has_workload else "one call of each case"
-    return [
-        machine(tuning.results),
-        *[f"Resumed: {tuning.resumed} cases were already done."] * bool(tuning.resumed),
-        "",
-        *aligned(rows, left=5),
-        "",
-        *(plain(f"{kernel}: {note}") for kernel, note in left_out.items()),
-        *map(plain, tuning.results.notes),
-        f"Over {over}, the profile saves {duration(max(saved, 0))} of {duration(before)} "
-        f"({max(saved, 0) / before:.0%}) in these ops.",
-        *["With warmup or patch_model, a program already has the compiled kernels' share."]
-        * prepared,
-    ]
+    saved = max(saved, 0)
+    lines = [machine(tuning.results)]
+    if tuning.resumed:
+        lines.append(f"Resumed: {tuning.resumed} cases were already done.")
+    lines += ["", *aligned(rows, left=5), ""]
+    lines += [plain(f"{kernel}: {note}") for kernel, note in left_out.items()]
+    lines += map(plain, tuning.results.notes)
+    lines.append(
+        f"Over {over}, the profile saves {duration(saved)} of {duration(before)} "
+        f"({saved / before:.0%}) in these ops."
+    )
+    if prepared:
+        lines.append(
+            "With warmup or patch_model, a program already has the compiled kernels' share."
+        )
+    return lines

@@ -27,9 +27,14 @@ _MOST = {Kind.CRASH: 24, Kind.HANG: MAX_HANGS}
 
 
 def run_isolated(
-    job: Job, rebuild: Callable[[], Job], timeout: float, threads: int, progress: Progress
+    job: Job,
+    rebuild: Callable[[], Job],
+    timeout: float,
+    threads: int,
+    progress: Progress,
+    context: Any = None,
 ) -> list[Result]:
-    """On a CPU the child is forked, so this process must not have started torch's thread pool.
+    """The job's results. Each child that dies or hangs fails its case, and another takes over.
 
     Args:
         job: What to verify.
@@ -37,11 +42,14 @@ def run_isolated(
         timeout: The seconds without progress after which a case has hung.
         threads: How many the child's torch gets.
         progress: Is shown each event.
+        context: multiprocessing's, to start the children with. By default a child for a CPU is
+            forked, so this process must not have started torch's thread pool.
     """
-    forks = not _emulator.is_real_gpu(job.device) and sys.platform == "linux"
-    if forks and job.subject.function is None and not job.is_quick:
-        _torch.import_compiler()
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    if context is None:
+        forks = not _emulator.is_real_gpu(job.device) and sys.platform == "linux"
+        if forks and job.subject.function is None and not job.is_quick:
+            _torch.import_compiler()
+        context = multiprocessing.get_context("fork" if forks else "spawn")
     watch = _Watch(timeout, progress)
     while not watch.is_over:
         reader, writer = context.Pipe(duplex=False)
@@ -85,7 +93,7 @@ class _Watch:
                 message = reader.recv()
             except EOFError:
                 child.join(5)
-                self._lose(running, Fault(Kind.CRASH, f"the process {_ending(child.exitcode)}"))
+                self._lose(running, Fault(Kind.CRASH, f"the process {ending_of(child.exitcode)}"))
                 return
             if isinstance(message, Exception):
                 raise message
@@ -125,7 +133,8 @@ class _Watch:
             self.is_over = True
 
 
-def _ending(status: int | None) -> str:
+def ending_of(status: int | None) -> str:
+    """How a process ended, as in "was killed by SIGSEGV"."""
     if status is not None and status < 0:
         return f"was killed by {signal.Signals(-status).name}"
     return f"exited with status {status}"
