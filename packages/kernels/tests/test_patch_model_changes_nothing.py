@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
@@ -71,6 +72,16 @@ def hook(name, function):
     return lambda model, _: model.get_submodule(name).register_forward_hook(function)
 
 
+def hub_kernel(model, monkeypatch):
+    """What `kernels.kernelize` does to one layer's rotary function."""
+    wrappers = getattr(model.get_submodule(ATTENTION), "_kernel_funcs", None)
+    if not wrappers:
+        pytest.skip("this transformers does not use this release of kernels")
+    (wrapper,) = wrappers.values()
+    unrotated = types.MethodType(lambda self, query, key, cos, sin: (query, key), wrapper)
+    monkeypatch.setitem(vars(wrapper), "forward", unrotated)
+
+
 def uneven(module, args, angles):
     return tuple(each * torch.linspace(0.5, 1.5, each.shape[-1]) for each in angles)
 
@@ -85,6 +96,7 @@ CHANGES = {
     "activation hook": (hook(f"{MLP}.act_fn", lambda m, a, out: out * 3), MLP, "hook"),
     "silu": (replace(functional, "silu", halved), MLP, "replaced"),
     "rotary function": (replace(llama, "apply_rotary_pos_emb", swapped), ATTENTION, "replaced"),
+    "hub kernel": (hub_kernel, ATTENTION, "kernelize"),
     "rotate_half": (replace(llama, "rotate_half", halved), ATTENTION, "rotate_half has been"),
     "angles hook": (hook("model.rotary_emb", uneven), ATTENTION, "hook"),
     "angles class": (replace(llama.LlamaRotaryEmbedding, "forward", swapped), ATTENTION, "repl"),

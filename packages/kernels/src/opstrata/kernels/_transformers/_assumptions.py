@@ -21,6 +21,9 @@ from opstrata.kernels._transformers._replacement import NotReplaceableError
 _CONSTANTS = (bool, int, float, str, tuple, type(None), torch.dtype, BuiltinFunctionType, type)
 # A model's code calls these as well as its own package. `kernels` wraps transformers' functions.
 _LIBRARIES = ("torch", "transformers", "kernels")
+# `kernels` gives a module its own wrapper of each function that a kernel from the Hub may replace,
+# and a context variable sends the function's calls there.
+_HUB_FUNCTIONS = "_kernel_funcs"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Settings:
     def hold_for(self, module: nn.Module) -> bool:
         """Whether `module` has these settings, and no hook waits for one of those children."""
         own = module.__dict__
+        if _HUB_FUNCTIONS in own and has_hub_function(module):
+            return False
         for name, value in self.attributes:
             found = own.get(name)
             if found is not value and _comparable(found) != value:
@@ -152,7 +157,7 @@ class Bindings:
         elif isinstance(value, tuple):
             for member in value:
                 self.follow(member, label)
-        elif not isinstance(value, _CONSTANTS):
+        elif not isinstance(value, _CONSTANTS) and not _is_hub_routing(value):
             raise NotReplaceableError(
                 f"it uses {label}, a {_name_of(value)} whose changes could not be noticed"
             )
@@ -193,6 +198,23 @@ def is_hooked(module: nn.Module) -> bool:
     if module._forward_hooks or module._forward_pre_hooks:
         return True
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_hub_function(module: nn.Module) -> bool:
+    """Whether `kernelize`, or a hook, has changed a function for this module alone."""
+    for wrapper in module.__dict__.get(_HUB_FUNCTIONS, {}).values():
+        if is_hooked(wrapper):
+            return True
+        own = wrapper.__dict__.get("forward")  # With no kernel to load, it is the class's, bound.
+        if own is not None and getattr(own, "__func__", None) is not type(wrapper).forward:
+            return True
+    return False
+
+
+def _is_hub_routing(value: Any) -> bool:
+    """The context variable of `kernels`, whose effect `has_hub_function` sees."""
+    is_from_kernels = _package(type(value).__module__) == "kernels"
+    return is_from_kernels and _name_of(value) == "CompileableContextVar"
 
 
 def _has_global_hooks() -> bool:

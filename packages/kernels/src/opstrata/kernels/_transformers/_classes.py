@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from opstrata.core import Op
 from opstrata.kernels._transformers import _attention, _mlp, _norm
-from opstrata.kernels._transformers._assumptions import Bindings, Settings
+from opstrata.kernels._transformers._assumptions import Bindings, Settings, has_hub_function
 from opstrata.kernels._transformers._probing import probing
 from opstrata.kernels._transformers._replacement import NotReplaceableError, Replacement
 
@@ -41,6 +41,8 @@ def patched_class(module: nn.Module) -> tuple[type, Replacement] | None:
         raise NotReplaceableError(
             "its forward has already been replaced, as accelerate's device_map does"
         )
+    if has_hub_function(module):
+        raise NotReplaceableError("a function that it calls has been replaced, as kernelize does")
     sizes: tuple[Any, ...]
     with probing():
         if is_norm:
