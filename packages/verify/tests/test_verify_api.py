@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from opstrata.core import direct_register_custom_op, op
+from opstrata.core import op
 from opstrata.platforms import Requirement
 from opstrata.signatures import (
     InputGenerator,
@@ -151,6 +151,9 @@ def test_a_wrong_call_says_what_to_do(call, words):
         call()
 
 
+LIBRARY = torch.library.Library("verify_api", "FRAGMENT")
+
+
 def scaled(x: Tensor) -> Tensor:
     return (x * 2).contiguous()
 
@@ -185,7 +188,11 @@ def like(x):
 )
 def test_any_overload_is_checked_for_its_contract(body, fake, kind):
     name = f"{body.__name__}_{kind}".replace(" ", "_")
-    direct_register_custom_op(f"verify_api::{name}", body, fake_impl=fake)
+    # Not opstrata's own registration, which would copy a result that is a view.
+    LIBRARY.define(f"{name}(Tensor x) -> Tensor")
+    LIBRARY.impl(name, body, "CPU")
+    if fake is not None:
+        torch.library.register_fake(f"verify_api::{name}", fake, lib=LIBRARY)
     report = verify(getattr(torch.ops.verify_api, name).default, example=(randn(4, 8),))
     assert report.ok is (kind is None), report
     assert kind is None or kind in [failure.kind for failure in report.failures], report
