@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a Triton kernel: its name, its grid on all three axes, and the GPU's index."""
+    """One launch of a Triton kernel.
+
+    Attributes:
+        kernel: Its name.
+        grid: On all three axes.
+        device: The GPU's index.
+    """
 
     kernel: str
     grid: tuple[int, int, int]

@@ -147,5 +147,5 @@ def _check_choice(what: str, value: object, choices: Collection[object]) -> None
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-# The scale of the OCP MX formats: a power of two for each 32 elements of a row.
 MXFP8_BLOCK_SCALE = ScaleFormat(torch.float8_e8m0fnu, "block", (1, 32))
+"""The scale of the OCP MX formats: a power of two for each 32 elements of a row."""

@@ -81,7 +81,7 @@ class InputGenerator:
         return values.to(dtype or self.dtype)
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost | None:
-        """What a call needs. None means that each input is read, and each output written, once."""
+        """What a call needs. None means one read of each argument, and one write of each result."""
         return None
 
     def baselines(self, arguments: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:

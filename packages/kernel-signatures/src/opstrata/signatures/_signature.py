@@ -98,7 +98,11 @@ def _union(*collections: Iterable[FormatSignature]) -> Signatures:
 
 
 def format_signature(**formats: TensorFormat) -> FormatSignature:
-    """A signature with one format for each role. The order of the roles does not matter."""
+    """A signature with one format for each role, given by keyword in any order.
+
+    Example:
+        >>> format_signature(x=TensorFormat(torch.bfloat16), weight=TensorFormat(torch.float32))
+    """
     return FormatSignature(formats)
 
 

@@ -75,6 +75,7 @@ class _CurrentPlatform:
 
 
 current_platform = cast(Platform, _CurrentPlatform())
+"""Stands for whatever `get_platform()` gives at each use, so it is safe to import early."""
 
 
 class _Traced:

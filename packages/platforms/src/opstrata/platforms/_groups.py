@@ -2,7 +2,7 @@
 
 
 def get_group_size(group: object) -> int:
-    """An engine coordinator's `world_size`, or a torch ProcessGroup's `size()`."""
+    """The ranks in `group`: an engine coordinator's `world_size`, or a ProcessGroup's `size()`."""
     return _read(group, "world_size", "size")
 
 

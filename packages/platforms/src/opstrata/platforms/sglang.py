@@ -161,3 +161,4 @@ def _nvidia_arch() -> tuple[int, int]:
 
 
 current_platform = SglangPlatform()
+"""What the engine imports. It follows `use_platform`."""

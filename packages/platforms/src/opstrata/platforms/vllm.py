@@ -205,3 +205,4 @@ def _cpu_architecture_name() -> str:
 
 
 current_platform = VllmPlatform()
+"""What the engine imports. It follows `use_platform`."""

@@ -1,14 +1,12 @@
-"""Find a GPU kernel's bugs from one example call, with or without a GPU.
+"""Find a GPU kernel's bugs from one example call, with or without a GPU."""
 
-A check travels through the folders in this order:
-
-- `_inputs` turns a case, which is a short recipe, into a call's arguments.
-- `_planning` chooses the cases.
-- `_oracle` says what the reference makes of a call, and how far a right kernel may be from that.
-- `_checks` calls the kernel and judges it.
-- `_running` runs a job's cases, finds the cause of each failure, and survives crashes.
-- `_report` holds and prints what was found.
-"""
+# A check travels through the folders in this order:
+#   _inputs    turns a case, which is a short recipe, into a call's arguments.
+#   _planning  chooses the cases.
+#   _oracle    says what the reference makes of a call, and how far a right kernel may be from that.
+#   _checks    calls the kernel and judges it.
+#   _running   runs a job's cases, finds the cause of each failure, and survives crashes.
+#   _report    holds and prints what was found.
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -37,6 +37,9 @@ def kernel_tests(
 
     Raises:
         ValueError: If the arguments do not fit together.
+
+    Example:
+        >>> test_norm = kernel_tests(norm, example=(x, weight), reference=torch_norm)
     """
     import torch
 

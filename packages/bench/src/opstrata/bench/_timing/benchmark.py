@@ -34,8 +34,7 @@ def benchmark(
         op: An `@op` that has an input generator, or its name.
         kernel: Only this one. By default each.
         shapes: The generator's sizes, such as `[{"tokens": 1}]`. A key that a shape lacks comes
-        from
-            the op's first benchmark shape. By default, its benchmark shapes.
+            from the op's first benchmark shape. By default, its benchmark shapes.
         dtype: By default bfloat16.
         device: By default the accelerator, or else the CPU.
 

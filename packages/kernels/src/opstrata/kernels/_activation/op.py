@@ -13,7 +13,14 @@ from opstrata.kernels._registration import dense, triton_kernel
 
 @op("opstrata::silu_and_mul")
 def silu_and_mul(x: Tensor) -> Tensor:
-    """`silu(gate) * up` for x `[..., 2 * I]` holding gate then up; float32, rounded once."""
+    """`silu(gate) * up`, as `[..., I]`. It is computed in float32 and rounded once.
+
+    Args:
+        x: `[..., 2 * I]`, holding gate and then up.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
+    """
     _check("silu_and_mul", x)
     gate, up = _halves(x)
     return (functional.silu(gate) * up).to(x.dtype)
@@ -21,7 +28,15 @@ def silu_and_mul(x: Tensor) -> Tensor:
 
 @op("opstrata::gelu_and_mul")
 def gelu_and_mul(x: Tensor, approximate: str = "none") -> Tensor:
-    """Like `silu_and_mul` with GELU: the exact one for "none", or its "tanh" form."""
+    """`gelu(gate) * up`, as `[..., I]`. It is computed in float32 and rounded once.
+
+    Args:
+        x: `[..., 2 * I]`, holding gate and then up.
+        approximate: "none" for the exact GELU, or "tanh".
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
+    """
     _check("gelu_and_mul", x, approximate)
     gate, up = _halves(x)
     return (functional.gelu(gate, approximate=approximate) * up).to(x.dtype)

@@ -24,14 +24,22 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
 ) -> Tensor:
-    """Attention of one query token `[B, Hq, D]` for each sequence over its cached tokens.
+    """Attention of one new token for each sequence over its cached tokens, as `[B, Hq, D]`.
 
-    Caches are `[pages, page_size, Hk, D]`, and each run of Hq / Hk query heads shares a KV head.
-    Row b of `page_table` lists the pages of the `seq_lens[b]` tokens of sequence b, of which only
-    the last `window` are seen. A score is `s = scale * q . k`, or `soft_cap * tanh(s / soft_cap)`.
+    A sequence that sees nothing gets zeros. Slots that are not seen may hold NaN.
 
-    A length is clamped to what the table can hold, and tokens on a page that is not in the cache
-    are not seen. A sequence that sees nothing gets zeros. Slots that are not seen may hold NaN.
+    Args:
+        query: `[B, Hq, D]`. Each run of Hq / Hk heads shares a KV head.
+        key_cache: `[pages, page_size, Hk, D]`.
+        value_cache: Likewise.
+        page_table: `[B, max_pages]`. Tokens on a page that is not in the cache are not seen.
+        seq_lens: `[B]`. A length is clamped to what the table can hold.
+        scale: A score is `scale * q . k`.
+        window: Only so many of the last tokens are seen.
+        soft_cap: Turns a score `s` into `soft_cap * tanh(s / soft_cap)`.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check(query, key_cache, value_cache, page_table, seq_lens, scale, window, soft_cap)
     pages, page_size, kv_heads, _ = key_cache.shape

@@ -22,10 +22,19 @@ from opstrata.kernels._registration import (
 def write_kv_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
-    """Copy key and value `[T, Hk, D]` into caches `[pages, page_size, Hk, D]`, in place.
+    """Copy new tokens into a paged cache, in place.
 
-    Token t goes to row `slots[t] % page_size` of page `slots[t] // page_size`. A slot outside the
-    cache, such as the padding -1, is skipped. A slot given twice holds an undefined mix of the two.
+    Args:
+        key: `[T, Hk, D]`.
+        value: Likewise.
+        key_cache: `[pages, page_size, Hk, D]`, with any strides.
+        value_cache: Likewise.
+        slots: `[T]`. Token t goes to row `slots[t] % page_size` of page `slots[t] // page_size`.
+            A slot outside the cache, such as the padding -1, is skipped. One that is given twice
+            holds an undefined mix of the two tokens.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check(key, value, key_cache, value_cache, slots)
     _write(key, value, key_cache, value_cache, slots)
@@ -41,10 +50,21 @@ def write_fp8_kv_cache(
     key_scale: Tensor,
     value_scale: Tensor,
 ) -> None:
-    """`write_kv_cache` into fp8 caches, which get `key / key_scale` and `value / value_scale`.
+    """Scale new tokens into a paged fp8 cache, in place. No gradient passes through.
 
-    Each scale is one float32 element. A quotient beyond the caches' dtype becomes its largest
-    value, and NaN stays NaN. No gradient passes through.
+    A quotient beyond the caches' dtype becomes its largest value, and NaN stays NaN.
+
+    Args:
+        key: `[T, Hk, D]`.
+        value: Likewise.
+        key_cache: `[pages, page_size, Hk, D]`, in e4m3.
+        value_cache: Likewise.
+        slots: `[T]`, as for `write_kv_cache`.
+        key_scale: One float32 element. The cache gets `key / key_scale`.
+        value_scale: Likewise.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check_fp8(key, value, key_cache, value_cache, slots, key_scale, value_scale)
     dtype, largest = key_cache.dtype, torch.finfo(key_cache.dtype).max

@@ -25,11 +25,19 @@ def scaled_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`(a * a_scale) @ (b * b_scale) + bias` for fp8 a `[M, K]` and b `[K, N]`, summed in float32.
+    """`(a * a_scale) @ (b * b_scale) + bias`, summed in float32.
 
-    The scales are float32. Either `a_scale` is one element or `[M, 1]` and `b_scale` is one element
-    or `[1, N]`, or they cover 1x128 and 128x128 blocks: `[M, ceil(K / 128)]` and
-    `[ceil(K / 128), ceil(N / 128)]`. `bias` is `[N]`. Kernels prefer b to be column-major.
+    Args:
+        a: `[M, K]`, in fp8.
+        b: `[K, N]`, in fp8. Kernels prefer it to be column-major.
+        a_scale: float32. One element, `[M, 1]`, or `[M, ceil(K / 128)]` for 1x128 blocks.
+        b_scale: float32. One element or `[1, N]`. Beside blocks of `a`, it covers 128x128 blocks:
+            `[ceil(K / 128), ceil(N / 128)]`.
+        bias: `[N]`.
+        out_dtype: The result's.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     blockwise = _check(a, b, a_scale, b_scale, bias, out_dtype)
     left, right = a.to(a_scale.dtype), b.to(a_scale.dtype)

@@ -24,9 +24,17 @@ def route_experts(
 ) -> tuple[Tensor, Tensor]:
     """The float32 weights and int32 ids `[T, top_k]` of each token's best experts, best first.
 
-    Scores are the "softmax" or the "sigmoid" of `logits [T, E]`. Ties go to the lower id, and NaN
-    counts as the best. `bias [E]` is added to the scores for the choice, and not for the weights.
-    With `renormalize`, a token's weights sum to 1.
+    Ties go to the lower id, and NaN counts as the best.
+
+    Args:
+        logits: `[T, E]`.
+        top_k: How many experts a token gets.
+        scoring: "softmax" or "sigmoid", which turns the logits into scores.
+        renormalize: Make a token's weights sum to 1.
+        bias: `[E]`. It is added to the scores for the choice, and not for the weights.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check_routing(logits, top_k, scoring, bias)
     logits = widen(logits)
@@ -42,12 +50,20 @@ def route_experts(
 
 @op("opstrata::fused_moe")
 def fused_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-    """For each token of `x [T, H]`, the sum of its experts `ids [T, K]` times their `weights`.
+    """For each token, the weighted sum of its experts, as `[T, H]`.
 
-    Expert e is `down[e] @ (silu(gate @ x) * (up @ x))`, where `gate_up [E, 2I, H]` holds the gate
-    and then the up projection, and `down` is `[E, H, I]`. An id that is no expert's, such as -1 for
-    another rank's, adds nothing. The weights have x's dtype or float32. The activations are rounded
-    to x's dtype before the down projection, so in float16 they can overflow.
+    Expert e is `down[e] @ (silu(gate @ x) * (up @ x))`. The activations are rounded to x's dtype
+    before the down projection, so in float16 they can overflow.
+
+    Args:
+        x: `[T, H]`.
+        gate_up: `[E, 2I, H]`, holding the gate and then the up projection.
+        down: `[E, H, I]`.
+        weights: `[T, K]`, in x's dtype or float32.
+        ids: `[T, K]`. One that is no expert's, such as -1 for another rank's, adds nothing.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check_experts(x, gate_up, down, weights, ids)
     tokens, width = widen(x), down.shape[2]

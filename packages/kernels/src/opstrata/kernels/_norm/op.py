@@ -23,9 +23,17 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * (weight + weight_offset)` over the last dimension.
 
-    Computed in float32 and rounded once to x's dtype. `cast_before_weight` also rounds before the
-    multiplication, as Hugging Face's Llama does; Gemma has a `weight_offset` of 1. `weight` has x's
-    dtype or float32.
+    It is computed in float32 and rounded once to x's dtype.
+
+    Args:
+        x: `[..., hidden]`.
+        weight: `[hidden]`, in x's dtype or float32.
+        eps: Is added to the mean square.
+        weight_offset: Is added to the weight. Gemma's is 1.
+        cast_before_weight: Also round before the weight multiplies, as Hugging Face's Llama does.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check("rms_norm", x, None, weight, eps, weight_offset)
     return _normalize(widen(x), weight, eps, weight_offset, cast_before_weight, x.dtype)
@@ -40,7 +48,19 @@ def fused_add_rms_norm(
     weight_offset: float = 0.0,
     cast_before_weight: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm` of the unrounded float32 sum `x + residual`, and that sum in x's dtype."""
+    """`rms_norm` of the unrounded float32 sum `x + residual`, and that sum in x's dtype.
+
+    Args:
+        x: `[..., hidden]`.
+        residual: Likewise.
+        weight: `[hidden]`, in x's dtype or float32.
+        eps: Is added to the mean square.
+        weight_offset: Is added to the weight. Gemma's is 1.
+        cast_before_weight: Also round before the weight multiplies, as Hugging Face's Llama does.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
+    """
     _check("fused_add_rms_norm", x, residual, weight, eps, weight_offset)
     total = widen(x) + widen(residual)
     out = _normalize(total, weight, eps, weight_offset, cast_before_weight, x.dtype)

@@ -15,10 +15,18 @@ from opstrata.signatures import format_signatures
 def get_token_bin_counts_and_mask(
     tokens: Tensor, vocab_size: int, num_seqs: int
 ) -> tuple[Tensor, Tensor]:
-    """How often each id occurs in each row of tokens `[num_seqs, L]`, and whether it does.
+    """How often each id occurs in each row, as int64, and whether it does, as bool.
 
-    Both are `[num_seqs, vocab_size]`, int64 and bool. An id outside the vocabulary, such as the
-    paddings `vocab_size` and -1, is not counted.
+    Both are `[num_seqs, vocab_size]`.
+
+    Args:
+        tokens: `[num_seqs, L]`. An id outside the vocabulary, such as the paddings `vocab_size` and
+            -1, is not counted.
+        vocab_size: How many ids there are.
+        num_seqs: The number of rows.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check_counts(tokens, vocab_size, num_seqs)
     counts = _count(tokens, vocab_size)
@@ -34,12 +42,21 @@ def apply_penalties(
     frequency: Tensor,
     repetition: Tensor,
 ) -> Tensor:
-    """Logits `[num_seqs, vocab]` with each sequence's penalties; float32, rounded once.
+    """New logits with each sequence's penalties. They are computed in float32 and rounded once.
 
-    For ids in the prompt or the output, `repetition` divides a positive logit and multiplies any
-    other. Then ids in the output lose `frequency` for each occurrence and `presence` once. The
-    penalties are `[num_seqs]`, in the logits' dtype or float32. Ids outside the vocabulary are
-    padding.
+    Each penalty is `[num_seqs]`, in the logits' dtype or float32. `repetition` applies first.
+
+    Args:
+        logits: `[num_seqs, vocab]`.
+        prompt_tokens: `[num_seqs, L]`. Ids outside the vocabulary are padding.
+        output_tokens: Likewise, with a length of its own.
+        presence: Each id in the output loses this once.
+        frequency: Each id in the output loses this for each occurrence.
+        repetition: For ids in the prompt or the output, it divides a positive logit and multiplies
+            any other.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check_penalties(logits, prompt_tokens, output_tokens, presence, frequency, repetition)
     scores, vocab = widen(logits), logits.shape[1]

@@ -16,11 +16,18 @@ LEAST_SCALE = 1 / (LARGEST * 512)
 
 @op("opstrata::quantize_fp8")
 def quantize_fp8(x: Tensor, group_size: int | None = None) -> tuple[Tensor, Tensor]:
-    """x as float8_e4m3fn data and float32 scales, with x close to `data * scale`.
+    """float8_e4m3fn data and float32 scales `[..., groups]`, with x close to `data * scale`.
 
-    Each row, or each `group_size` elements of it, has the scale `max(amax / 448, 1 / (448 * 512))`;
-    a row's last group may be shorter. The scales are `[..., groups]`. A group that holds an
-    infinity or NaN gets that as its scale. No gradient passes through.
+    A group has the scale `max(amax / 448, 1 / (448 * 512))`. One that holds an infinity or NaN gets
+    that as its scale. No gradient passes through.
+
+    Args:
+        x: `[..., hidden]`.
+        group_size: How many elements share a scale. By default a row's. Its last group may be
+            shorter.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     group, width = _checked_group(x, group_size), x.shape[-1]
     values, whole = widen(x.detach()), width // group

@@ -15,12 +15,20 @@ from opstrata.kernels._registration import dense, triton_kernel
 def rope(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, interleaved: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Rotate the first R features of query `[T, Hq, D]` and key `[T, Hk, D]`; the rest pass.
+    """The query and the key with their first R features rotated. The rest pass through.
 
-    Row `positions[t]` of the cache `[max_position, R]` holds R / 2 cosines and then as many sines,
-    in the query's dtype or float32. Pairs are the two halves of those R features, or neighbours
-    when `interleaved`. Computed in float32 and rounded once. A token whose position is outside the
-    cache is not rotated.
+    They are computed in float32 and rounded once.
+
+    Args:
+        positions: `[T]`. A token whose position is outside the cache is not rotated.
+        query: `[T, Hq, D]`.
+        key: `[T, Hk, D]`.
+        cos_sin_cache: `[max_position, R]`, in the query's dtype or float32. A row holds R / 2
+            cosines and then as many sines.
+        interleaved: Pair neighbours, and not the two halves of the R features.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check(positions, query, key, cos_sin_cache)
     clamped = positions.clamp(0, cos_sin_cache.shape[0] - 1)

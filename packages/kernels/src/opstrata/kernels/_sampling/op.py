@@ -21,16 +21,23 @@ def sample(
     min_p: Tensor,
     uniform: Tensor,
 ) -> Tensor:
-    """One int64 id for each row of `logits [B, V]`. Every other argument is `[B]`.
+    """One int64 id for each row. The filters apply in the order of the arguments.
 
-    The logits are divided by `temperature`. Then `top_k` keeps so many of the best tokens, `top_p`
-    the fewest best of those that hold so much of their probability, and `min_p` those that are at
-    least so likely beside the best. Tokens that tie are kept together, and the best always is. The
-    id is the first whose cumulative probability exceeds `uniform`, a random number in [0, 1).
+    Tokens that tie are kept together, and the best always is. A row whose best logit is infinite
+    takes the first of the best. Every argument but the first is `[B]`, and the floats have the
+    logits' dtype or float32.
 
-    A temperature of 0 or less takes the first of the best tokens, as does a row whose best logit is
-    infinite. A `top_k` of 0 or less is off, and so are a `top_p` of 1 and a `min_p` of 0. A logit
-    of NaN counts as -inf. The floats have the logits' dtype or float32.
+    Args:
+        logits: `[B, V]`. NaN counts as -inf.
+        temperature: Divides the logits. With 0 or less, the first of the best tokens is taken.
+        top_k: Keeps so many of the best tokens. 0 or less is off.
+        top_p: Keeps the fewest best of those that hold so much of their probability. 1 is off.
+        min_p: Keeps those that are at least so likely beside the best. 0 is off.
+        uniform: A random number in [0, 1). The id is the first whose cumulative probability
+            exceeds it.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check(logits, temperature, top_k, top_p, min_p, uniform)
     scores, vocab = widen(logits.detach()), logits.shape[1]

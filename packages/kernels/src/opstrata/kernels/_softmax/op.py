@@ -17,7 +17,13 @@ from opstrata.kernels._registration import dense, triton_kernel
 def softmax(x: Tensor, temperature: float = 1.0) -> Tensor:
     """`softmax(x / temperature)` over the last dimension, in float32 and rounded once.
 
-    An entry of -inf gets 0. As in torch, a row with nothing else, or with +inf or NaN, is all NaN.
+    Args:
+        x: An entry of -inf gets 0. As in torch, a row with nothing else, or with +inf or NaN, is
+            all NaN.
+        temperature: Must be above zero.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     _check(x, temperature)
     scores = widen(x) if temperature == 1 else widen(x) / temperature

@@ -36,17 +36,29 @@ def varlen_attention(
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of the new tokens `[T, Hq, D]` of B sequences, which are packed in `query`.
+    """Causal attention of the packed new tokens of B sequences, as `[T, Hq, D]`.
 
-    Sequence b has the rows from `query_starts[b]` up to `query_starts[b + 1]`, perhaps none. They
-    are the last of its `seq_lens[b]` tokens, and are in the caches already. The caches, the table,
-    `scale`, `window` and `soft_cap` are as in `paged_attention`. `sinks [Hq]` is one more logit in
-    each head's softmax, with no value. fp8 caches need `key_scale` and `value_scale`, one float32
-    element each, by which they are multiplied.
+    A row that is in no sequence, such as padding, gets zeros, as does one that sees nothing. Slots
+    that no new token of their sequence sees may hold NaN.
 
-    A start is clamped to the rows that there are, and to the starts before it. A row that is in no
-    sequence, such as padding, gets zeros, as does one that sees nothing. Slots that no new token of
-    their sequence sees may hold NaN.
+    Args:
+        query: `[T, Hq, D]`. Each run of Hq / Hk heads shares a KV head.
+        key_cache: `[pages, page_size, Hk, D]`, in the query's dtype or fp8. It holds the new tokens
+            already.
+        value_cache: Likewise.
+        page_table: `[B, max_pages]`. Tokens on a page that is not in the cache are not seen.
+        query_starts: `[B + 1]`. Sequence b has the rows from entry b up to the next, perhaps none.
+            A start is clamped to the rows that there are, and to the starts before it.
+        seq_lens: `[B]`. The new tokens are the last of these.
+        scale: A score is `scale * q . k`.
+        window: A token sees only so many, itself included.
+        soft_cap: Turns a score `s` into `soft_cap * tanh(s / soft_cap)`.
+        sinks: `[Hq]`. One more logit in each head's softmax, with no value.
+        key_scale: One float32 element, which multiplies an fp8 cache. Only that has one.
+        value_scale: Likewise.
+
+    Raises:
+        ValueError: If a shape, a dtype, a device or an option is wrong.
     """
     tensors = query, key_cache, value_cache, page_table, query_starts, seq_lens
     _check(*tensors, scale, window, soft_cap, sinks, key_scale, value_scale)

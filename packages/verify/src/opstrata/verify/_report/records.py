@@ -15,22 +15,7 @@ FUNCTION = "function"  # In place of a kernel's name, for a plain function.
 
 @dataclass(frozen=True)
 class Finding:
-    """The simplest of the cases that showed one thing.
-
-    Attributes:
-        op: The name of the op or the function.
-        kernel: The kernel's name, or "function" or "overload".
-        dtype: The dtype that was tried, such as "bfloat16".
-        kind: A few words that classify it, such as "wrong values" or "host sync".
-        message: What happened.
-        case: The case's text, which `case=` takes.
-        arguments: The dtypes, shapes and strides of the call, and its options.
-        seed: The seed of the inputs.
-        count: How many cases showed it.
-        command: What to type to run this case again.
-        place: The source line at fault, as "file.py:12", if it is known.
-        assumes: What the kernel takes for granted, as `assume=` takes it, if that is the cause.
-    """
+    """What a `Failure` and a `Hazard` have in common. The first lists the attributes."""
 
     op: str
     kernel: str
@@ -83,12 +68,27 @@ class Finding:
 
 @dataclass(frozen=True)
 class Failure(Finding):
-    """A way in which a kernel is wrong. The attributes are those of a `Finding`."""
+    """A way in which a kernel is wrong, with the simplest case that shows it.
+
+    Attributes:
+        op: The name of the op or the function.
+        kernel: The kernel's name, or "function" or "overload".
+        dtype: The dtype that was tried, such as "bfloat16".
+        kind: A few words that classify it, such as "wrong values" or "host sync".
+        message: What happened.
+        case: The case's text, which `case=` takes.
+        arguments: The dtypes, shapes and strides of the call, and its options.
+        seed: The seed of the inputs.
+        count: How many cases showed it.
+        command: What to type to run this case again.
+        place: The source line at fault, as "file.py:12", if it is known.
+        assumes: What the kernel takes for granted, as `assume=` takes it, if that is the cause.
+    """
 
 
 @dataclass(frozen=True)
 class Hazard(Finding):
-    """Something that works by luck, or that is costly. The attributes are those of a `Finding`."""
+    """Something that works by luck, or that is costly. The attributes are those of a `Failure`."""
 
 
 @dataclass(frozen=True)

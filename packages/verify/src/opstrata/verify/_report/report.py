@@ -74,5 +74,5 @@ class Report:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
-        """What `save` or `--json` wrote. Raises ValueError for any other file."""
+        """Read what `save` or `--json` wrote at `path`. Raises ValueError for any other file."""
         return read_record(cls, _files.load(path, "verify"), path)
