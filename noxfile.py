@@ -88,8 +88,9 @@ def install(
     session.install(*TEST_TOOLS)
     wheels = {package: wheel(session, package) for package in packages}
     session.install("--force-reinstall", "--no-deps", *wheels.values())
-    chosen = packages if extras else packages[-1:]
-    session.install(*(path + EXTRAS.get(p, "") * (p in chosen) for p, path in wheels.items()))
+    for package in packages if extras else packages[-1:]:
+        wheels[package] += EXTRAS.get(package, "")
+    session.install(*wheels.values())
 
 
 def pytest(session: nox.Session, marks: str, *arguments: str, workers: int = 2) -> None:
@@ -123,6 +124,14 @@ def layers(session: nox.Session) -> None:
     session.install("import-linter")
     sources = os.pathsep.join(str(ROOT / "packages" / package / "src") for package in MODULES)
     session.run("lint-imports", env={"PYTHONPATH": sources})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual and the API reference into build/site. A warning is an error."""
+    session.install("zensical~=0.1.6", "mkdocstrings-python~=2.0", "ruff")  # For the signatures.
+    session.run("python", "scripts/gather_docs.py")
+    session.run("zensical", "build", "--clean", "--strict")
 
 
 @nox.session
