@@ -54,6 +54,7 @@ def test_the_commands_have_only_flags_that_exist(line):
 def test_links_lead_to_files(page):
     # A launch, such as `kernel[grid](x)`, looks like a link.
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"`[^`\n]*`", "", prose)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
