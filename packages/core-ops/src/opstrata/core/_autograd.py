@@ -41,6 +41,8 @@ def without_backward(
 
 
 class _Undifferentiable(torch.autograd.Function):
+    """The identity, with a backward that raises and names the op that has none."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, *sources: Tensor) -> Tensor:
         ctx.name = name

@@ -10,7 +10,7 @@ from torch import Tensor
 from opstrata.core import _torch
 
 
-class Rule(enum.Enum):
+class ContractRule(enum.Enum):
     """A part of the contract, named by what it is to break it."""
 
     CHANGED_INPUT = "changed input"
@@ -25,7 +25,7 @@ class Rule(enum.Enum):
 class Breach:
     """One broken rule. `message` completes a sentence whose subject is the kernel."""
 
-    rule: Rule
+    rule: ContractRule
     message: str
 
 
@@ -53,7 +53,9 @@ class InputSnapshot:
                 where = f"first at {name}{element}"
             else:
                 continue
-            yield Breach(Rule.CHANGED_INPUT, f"changed {name!r} without declaring it, {where}")
+            yield Breach(
+                ContractRule.CHANGED_INPUT, f"changed {name!r} without declaring it, {where}"
+            )
 
     def _first_change(self, tensor: Tensor, before: Tensor, after: Tensor) -> list[int] | None:
         if torch.equal(before, after):
@@ -73,17 +75,19 @@ def aliases(output: Tensor, others: Mapping[str, Tensor]) -> Iterator[Breach]:
     """Each of these tensors with which the output shares memory."""
     for name, other in others.items():
         if output.numel() and _torch.shares_storage(output, other):
-            yield Breach(Rule.ALIASING, f"returned an alias of {name!r}")
+            yield Breach(ContractRule.ALIASING, f"returned an alias of {name!r}")
 
 
 def differences(real: Tensor, expected: Tensor, source: str) -> Iterator[Breach]:
     """How a result differs from what `source`, such as "its fake", says of it, strides apart."""
     if real.dtype != expected.dtype:
-        yield _differs(Rule.DTYPE, f"dtype {real.dtype}", source, expected.dtype)
+        yield _differs(ContractRule.DTYPE, f"dtype {real.dtype}", source, expected.dtype)
     elif real.device != expected.device and not expected.is_meta:
-        yield _differs(Rule.DEVICE, f"device {real.device}", source, expected.device)
+        yield _differs(ContractRule.DEVICE, f"device {real.device}", source, expected.device)
     elif not _has_shape(real, expected):
-        yield _differs(Rule.SHAPE, f"shape {tuple(real.shape)}", source, tuple(expected.shape))
+        yield _differs(
+            ContractRule.SHAPE, f"shape {tuple(real.shape)}", source, tuple(expected.shape)
+        )
 
 
 def stride_differences(real: Tensor, fake: Tensor) -> Iterator[Breach]:
@@ -92,11 +96,13 @@ def stride_differences(real: Tensor, fake: Tensor) -> Iterator[Breach]:
         return
     for size, stride, fake_stride in zip(real.shape, real.stride(), fake.stride(), strict=True):
         if size > 1 and stride != fake_stride:
-            yield _differs(Rule.STRIDES, f"strides {real.stride()}", "its fake", fake.stride())
+            yield _differs(
+                ContractRule.STRIDES, f"strides {real.stride()}", "its fake", fake.stride()
+            )
             return
 
 
-def _differs(rule: Rule, found: str, source: str, expected: object) -> Breach:
+def _differs(rule: ContractRule, found: str, source: str, expected: object) -> Breach:
     return Breach(rule, f"returned {found} where {source} says {expected}")
 
 

@@ -16,7 +16,7 @@ None`, which mutates `x`, under `register_custom_op`, it is:
             _op_type(value) is _op_float
             and not (_op_function_mode() or _op_profiler._is_profiler_enabled)
         ):
-            _op_routes = _op_choice().routes
+            _op_routes = _op_use_block().routes
             _op_guard, _op_no_grads, _op_run, _op_plan = _op_routes.first
             if not _op_guard(x):
                 for _op_guard, _op_no_grads, _op_run, _op_plan in _op_routes.recent:
@@ -70,7 +70,7 @@ _SHORTCUT = """
 if (
     $is_plain_call
 ):
-    ${_}routes = ${_}choice().routes
+    ${_}routes = ${_}use_block().routes
     $route = ${_}routes.first
     if not ${_}guard($guarded):
         for $route in ${_}routes.recent:
@@ -88,7 +88,7 @@ _SELECTING_KERNEL = """
 def kernel($parameters):
     $require_tensors
     $convert_tuples
-    ${_}routes = ${_}choice().routes
+    ${_}routes = ${_}use_block().routes
     ${_}key = ($selection_key)
     ${_}plan = ${_}routes.plans.get(${_}key) or ${_}routes.add_plan(${_}key, $by_name)
     ${_}run = ${_}plan.only

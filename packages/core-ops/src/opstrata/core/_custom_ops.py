@@ -40,7 +40,9 @@ def direct_register_custom_op(
         tags: As `torch.library` takes them.
 
     Raises:
-        ValueError: If the name belongs to another body, or an annotation does not suit an op.
+        ValueError: If the name belongs to another body, an annotation does not suit an op, or
+            `dispatch_key` is an autograd key.
+        TypeError: If `op_func` or `fake_impl` is no function, or `target_lib` no library.
     """
     if target_lib is not None and not isinstance(target_lib, torch.library.Library):
         raise TypeError(
@@ -102,6 +104,7 @@ def register_custom_op(
 
     Raises:
         ValueError: If the name belongs to another body, or the options do not suit the function.
+        TypeError: If `fn` or `fake_impl` is no function.
 
     Example:
         >>> @register_custom_op(op_name="engine::scale", out_shape="x")
@@ -187,12 +190,12 @@ def _fitted(name: str, schema: Schema, fake: Function | None) -> Function | None
     by_name = all(
         p.name in names or p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in own.values()
     )
-    room = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in own.values())
+    positional = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in own.values())
 
     @functools.wraps(fake)
     def fitted(*args: Any, **kwargs: Any) -> Any:
         if by_name:
             return fake(**{k: v for k, v in schema.bind(args, kwargs).items() if k in own})
-        return fake(*args[:room], **{k: v for k, v in kwargs.items() if k in own})
+        return fake(*args[:positional], **{k: v for k, v in kwargs.items() if k in own})
 
     return fitted

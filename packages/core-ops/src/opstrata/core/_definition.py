@@ -27,7 +27,7 @@ from opstrata.core._changing_floats import ChangingFloats
 from opstrata.core._codegen import GeneratedFunctions
 from opstrata.core._fingerprint import fingerprint
 from opstrata.core._origin import are_same, place
-from opstrata.core._routes import Choices, Plan, Routes, stand_ins
+from opstrata.core._routes import Plan, Routes, UseBlocks, stand_ins
 from opstrata.core._spec import Function, Spec
 from opstrata.core._subclasses import SubclassFallback, subclasses_among
 
@@ -57,7 +57,7 @@ class Definition:
         planner: For an `@op`, makes the plan for a call's arguments and a forced kernel's name.
         backward: What `register_autograd` was given, if it was called.
         inlining: Whether the op traces as its reference.
-        choices: What `use()` has forced, and the routes that go with it.
+        use_blocks: What `use()` has forced, and the routes that go with it.
         subclasses: Knows which tensor subclasses need the reference.
     """
 
@@ -67,7 +67,7 @@ class Definition:
         self.planner: Callable[[Mapping[str, Any], str | None], Plan] | None = None
         self.backward: tuple[Function, Function | None] | None = None
         self.inlining = Switch()
-        self.choices = Choices(name, self._new_routes)
+        self.use_blocks = UseBlocks(name, self._new_routes)
         self._is_deferred = deferred
         self._library: Library | None = None
         self._autograd_library: Library | None = None
@@ -85,13 +85,13 @@ class Definition:
             inlining=self.inlining,
             namespace=getattr(torch.ops, self.namespace),
             define=_torch_compile.constant_under_dynamo(define),
-            choice=self.choices.current,
+            use_block=self.use_blocks.current,
             dispatch=self._dispatch,
             settle=self._settle,
             require_tensors=self.require_tensors,
             without_backward=self._first_gradient,
         )
-        self._take(spec)
+        self._set_spec(spec)
         self.call = self._generated.call
         self.subclasses = SubclassFallback(self._generated.kernel)
 
@@ -111,14 +111,14 @@ class Definition:
     def replace(self, spec: Spec) -> None:
         """Take a new spec, or raise and keep the old."""
         previous = self.spec
-        self._take(spec)
+        self._set_spec(spec)
         if self._library is not None and spec.as_torch_sees_it != previous.as_torch_sees_it:
             stale, self.backward = self.overload, None
             self._undefine()
             try:
                 self._define()
             except Exception:
-                self._take(previous)
+                self._set_spec(previous)
                 self._define()
                 raise
             finally:
@@ -147,7 +147,7 @@ class Definition:
             self.backward = None
             self._install_autograd()
 
-    def notice(self, kernel: Function, key: str) -> None:
+    def note_registered_kernel(self, kernel: Function, key: str) -> None:
         """Someone has registered a kernel for this op with torch, which no route may bypass."""
         is_own = kernel is self._generated.kernel or getattr(kernel, "__self__", None) is self
         # What `register_autograd` installs only hands on a call that needs no gradient.
@@ -158,9 +158,10 @@ class Definition:
         self.forget_plans()
 
     def forget_plans(self) -> None:
+        """Drop all that earlier calls have cached, so that the next one selects afresh."""
         self._body = self.watched(self.spec.function)
         self._generated.set(body=self._body)
-        self.choices.forget()
+        self.use_blocks.forget()
 
     def watched(self, function: Function) -> Function:
         """`function` behind the watchers; with none it is itself, so they cost nothing when off."""
@@ -180,11 +181,14 @@ class Definition:
         return run
 
     def differentiates_reference(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether this call runs the reference, since it needs a gradient and has no backward."""
         return self.backward is None and _autograd.needs_grad(arguments.values())
 
     def require_tensors(self, arguments: Mapping[str, Any]) -> None:
         """torch lets None pass for a tensor. Engines' opaque ops rely on that, and no `@op` may."""
-        for parameter in self.spec.schema.required_tensors if self.spec.selects else ():
+        if not self.spec.selects:
+            return
+        for parameter in self.spec.schema.required_tensors:
             if arguments[parameter.name] is None:
                 raise ValueError(f"{self.name}: {parameter.name} must be a tensor, got None")
 
@@ -196,7 +200,8 @@ class Definition:
 
     # Definition
 
-    def _take(self, spec: Spec) -> None:
+    def _set_spec(self, spec: Spec) -> None:
+        """Make this the op's spec, and write its generated functions. torch is not told."""
         self.spec = spec
         self._inline = _inlined(spec)
         self._generated.write(spec, is_deferred=self._is_deferred)
@@ -207,6 +212,7 @@ class Definition:
         self.forget_plans()
 
     def _define(self) -> None:
+        """Register the kernels and the schema with torch. Raises ValueError if it refuses."""
         spec, library = self.spec, Library(self.namespace, "FRAGMENT")
         namespace = getattr(torch.ops, self.namespace)
         packet, _, overload = self.op_name.partition(".")
@@ -302,6 +308,7 @@ class Definition:
     # Tracing
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What torch runs to trace the op: the spec's fake, and the compiler's bookkeeping."""
         spec, arguments = self.spec, self.spec.schema.bind(args, kwargs)
         if spec.fake is None and spec.schema.results:
             raise RuntimeError(
@@ -329,7 +336,10 @@ class Definition:
     # Gradients
 
     def _install_autograd(self) -> bool:
-        """False if the op's owner has registered a backward with torch directly."""
+        """Register `_differentiate` as the autograd kernel, unless the op has one.
+
+        Returns False if the op's owner has registered a backward with torch directly.
+        """
         with lock:
             if self._autograd_library is None:
                 if self._library is not None and _torch.has_kernel(self.name, "Autograd"):

@@ -8,12 +8,14 @@ VARIABLE = "OPSTRATA_CUSTOM_OPS"
 
 
 @dataclass(frozen=True)
-class Choice:
+class CustomOpConfig:
+    """A parsed configuration: whether each named class is enabled, and whether the others are."""
+
     default_on: bool
     by_name: dict[str, bool]
 
 
-_configured: list[Choice] = []
+_configured: list[CustomOpConfig] = []
 
 
 def configure_custom_ops(spec: str | Iterable[str] | None) -> None:
@@ -29,11 +31,11 @@ def configure_custom_ops(spec: str | Iterable[str] | None) -> None:
     _configured[:] = [] if spec is None else [_parse(spec, "configure_custom_ops")]
 
 
-def current_choice() -> Choice:
+def current_config() -> CustomOpConfig:
     return _configured[0] if _configured else _parse(os.environ.get(VARIABLE, ""), VARIABLE)
 
 
-def _parse(spec: str | Iterable[str], source: str) -> Choice:
+def _parse(spec: str | Iterable[str], source: str) -> CustomOpConfig:
     text = spec if isinstance(spec, str) else ",".join(spec)
     items = [item.strip() for item in text.split(",") if item.strip()]
     if "all" in items and "none" in items:
@@ -47,4 +49,4 @@ def _parse(spec: str | Iterable[str], source: str) -> Choice:
             raise ValueError(f"{source}: {item!r} is not 'all', 'none', '+name' or '-name'")
         if by_name.setdefault(name, enabled) != enabled:
             raise ValueError(f"{source}: {text!r} both enables and disables {name!r}; keep one")
-    return Choice("none" not in items, by_name)
+    return CustomOpConfig("none" not in items, by_name)

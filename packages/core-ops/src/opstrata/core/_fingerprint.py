@@ -21,6 +21,8 @@ def fingerprint(values: Iterable[Any], *, reads_globals: bool = True) -> str:
 
 
 class _Describer:
+    """Turns values, and the code and constants that functions use, into text to be hashed."""
+
     def __init__(self, reads_globals: bool) -> None:
         self._reads_globals = reads_globals
         self._seen: set[int] = set()

@@ -12,7 +12,10 @@ REFERENCE = "reference"
 
 
 class Priority(IntEnum):
-    """Bands of plain ints, with room between them. The highest that can serve a call wins."""
+    """A kernel's rank within its op. Of the kernels that can serve a call, the highest does.
+
+    The members are plain ints, with room between them.
+    """
 
     REFERENCE = 0
     PORTABLE = 100
@@ -33,7 +36,11 @@ class Format(Protocol):
 
 @dataclass(frozen=True)
 class Declined:
-    """A falsy answer for a `when` predicate, whose reason `explain` prints."""
+    """A falsy answer for a `when` predicate, which says why the kernel cannot serve a call.
+
+    Attributes:
+        reason: What `explain` prints beside the kernel's name.
+    """
 
     reason: str
 
@@ -78,9 +85,9 @@ class Kernel:
         answer = self.when(*call.args, **call.kwargs)
         if isinstance(answer, Declined):
             return answer.reason
-        return (
-            None if answer else f"{getattr(self.when, '__name__', 'when')} is false for this call"
-        )
+        if answer:
+            return None
+        return f"{getattr(self.when, '__name__', 'when')} is false for this call"
 
     def _never_serves(self, arguments: Mapping[str, Any], platform: Platform | None) -> str | None:
         """A reason that holds for every call with these dtypes on this platform."""

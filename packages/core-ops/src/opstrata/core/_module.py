@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from opstrata.core._compile_native import DynamicDims, call_compiled, checked_dynamic_dims
-from opstrata.core._enabling import current_choice
+from opstrata.core._enabling import current_config
 from opstrata.core._origin import Origin, Repeat, origin_of, repeat_of
 from opstrata.core._spelling import did_you_mean, warn_of_typos
 from opstrata.core._unselectable import unselectable_methods
@@ -139,14 +139,14 @@ class CustomOp(nn.Module):
     @classmethod
     def enabled(cls) -> bool:
         """Whether the configuration lets this class run its platform's method."""
-        choice = current_choice()
-        warn_of_typos("the custom op configuration", choice.by_name, cls.op_registry)
-        return choice.by_name.get(getattr(cls, "name", ""), cls.default_on())
+        config = current_config()
+        warn_of_typos("the custom op configuration", config.by_name, cls.op_registry)
+        return config.by_name.get(getattr(cls, "name", ""), cls.default_on())
 
     @staticmethod
     def default_on() -> bool:
         """Whether a class that the configuration does not name is enabled."""
-        return current_choice().default_on
+        return current_config().default_on
 
     @classmethod
     def register(
@@ -188,8 +188,14 @@ class CustomOp(nn.Module):
     def register_oot(cls, subclass: Any = None, name: str | None = None) -> Any:
         """Build the decorated subclass wherever the class it replaces is asked for.
 
-        `name` is that class's own name or its registered one; by default, the class this is
-        called on.
+        Args:
+            subclass: The replacement. Without it, this returns a decorator.
+            name: The replaced class's own name or its registered one. By default, the name of
+                the class that this is called on.
+
+        Raises:
+            ValueError: If no base class has that name, or another class replaces it already.
+            TypeError: If the subclass is no `CustomOp`.
         """
 
         def decorate(replacement: C) -> C:
@@ -238,14 +244,20 @@ class CustomOp(nn.Module):
 
     @_forward_method.setter
     def _forward_method(self, method: Callable[..., Any]) -> None:
-        function = getattr(method, "__func__", None) if _is_bound(method, self) else None
-        names = (n for c in type(self).__mro__ for n, v in vars(c).items() if v is function)
-        name = next((n for n in names if function and getattr(self, n) == method), None)
+        name = _method_name(method, self)
         self._binding = _Binding(name, None if name else method)
 
 
-def _is_bound(method: Any, module: CustomOp) -> bool:
-    return getattr(method, "__self__", None) is module
+def _method_name(method: Any, module: CustomOp) -> str | None:
+    """The attribute of the module that gives this bound method, if one does."""
+    function = getattr(method, "__func__", None)
+    if function is None or getattr(method, "__self__", None) is not module:
+        return None
+    for cls in type(module).__mro__:
+        for name, member in vars(cls).items():
+            if member is function and getattr(module, name) == method:
+                return name
+    return None
 
 
 def _blank(cls: type[CustomOp]) -> CustomOp:

@@ -34,6 +34,8 @@ _ops: dict[str, "Op[..., Any]"] = {}
 
 
 class _OpType(type):
+    """Makes `isinstance(value, Op)` true of the functions that `@op` returns."""
+
     def __instancecheck__(cls, value: object) -> bool:
         name = getattr(value, "name", None) if isinstance(value, FunctionType) else None
         return isinstance(name, str) and _ops.get(name) is value
@@ -109,11 +111,15 @@ class Op(Generic[P, R], metaclass=_OpType):
         what = f"the kernel {name!r} of {self.name}"
         if not isinstance(name, str) or not name or name == REFERENCE:
             raise ValueError(f"{self.name}: a kernel needs a name, and {name!r} cannot be one")
-        listed: Any = formats
-        if formats is None or hasattr(formats, "rejects") or not isinstance(formats, Iterable):
-            listed = () if formats is None else (formats,)
-        elif not (listed := tuple(formats)):
-            raise ValueError(f"{what}: formats is empty; leave it out to accept every format")
+        listed: tuple[Any, ...]
+        if formats is None:
+            listed = ()
+        elif hasattr(formats, "rejects") or not isinstance(formats, Iterable):
+            listed = (formats,)
+        else:
+            listed = tuple(formats)
+            if not listed:
+                raise ValueError(f"{what}: formats is empty; leave it out to accept every format")
         for option, valid, expected in (
             ("platform", isinstance(platform, Requirement | None), "a Requirement"),
             ("formats", all(hasattr(f, "rejects") for f in listed), "format signatures"),
@@ -160,6 +166,9 @@ class Op(Generic[P, R], metaclass=_OpType):
         Args:
             backward: Takes the context and the results' gradients, and returns the inputs'.
             setup_context: Takes `ctx`, `inputs` and `output`, and saves what `backward` needs.
+
+        Raises:
+            RuntimeError: If torch takes no backward for the op, as for one that mutates.
         """
         with _registry.lock:
             self._definition.set_backward(backward, setup_context)
@@ -196,10 +205,13 @@ class Op(Generic[P, R], metaclass=_OpType):
 
         A call that it cannot serve raises RuntimeError and says why.
 
+        Args:
+            kernel: Its name, which is a key of `kernels`.
+
         Raises:
             ValueError: If the op has no kernel of this name.
         """
-        return self._definition.choices.forcing(self._selector.find(kernel, "use()").name)
+        return self._definition.use_blocks.forcing(self._selector.find(kernel, "use()").name)
 
     def _publish(self) -> Any:
         """The op's function, brought up to date with its definition."""
@@ -221,12 +233,12 @@ class Op(Generic[P, R], metaclass=_OpType):
             raise TypeError(f"{what} must be a function, got {function!r}")
         found, wanted = (_bare(inspect.signature(f)) for f in (function, self.reference))
         # The op fills in defaults, so a kernel may leave them out, but not contradict them.
-        filled = [
-            p.replace(default=wanted.parameters.get(p.name, p).default)
-            if p.default is p.empty
-            else p
-            for p in found.parameters.values()
-        ]
+        filled = []
+        for parameter in found.parameters.values():
+            default = parameter.default
+            if default is parameter.empty and parameter.name in wanted.parameters:
+                default = wanted.parameters[parameter.name].default
+            filled.append(parameter.replace(default=default))
         if filled != list(wanted.parameters.values()):
             raise ValueError(f"{what}, {place(function)}, takes {found} but must take {wanted}")
 
@@ -241,7 +253,7 @@ class Op(Generic[P, R], metaclass=_OpType):
 
 
 class _Kernels(Mapping[str, Kernel]):
-    """A live view, since kernels and plugins arrive after their op."""
+    """An op's kernels by name. It is a live view, since kernels arrive after their op."""
 
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
@@ -302,7 +314,10 @@ def op(
 
 
 def get_op(name: str) -> Op[..., Any]:
-    """The `@op` with this name, in which the namespace "opstrata" may be left out.
+    """Look up an `@op` by its name.
+
+    Args:
+        name: As in "acme::swish". The namespace "opstrata" may be left out.
 
     Raises:
         KeyError: If there is none. It suggests the nearest name.
@@ -322,10 +337,16 @@ def registered_ops() -> list[Op[..., Any]]:
 
 @contextmanager
 def inline_references(*ops: Op[..., Any] | str) -> Iterator[None]:
-    """Make these ops, or all if none is named, trace as their reference, so that they can fuse.
+    """Within the block, make ops trace as their reference, so that they can fuse.
 
     It is process-wide, and eager calls still run kernels. `OPSTRATA_INLINE` (op names, or `all`)
     does the same for a whole program.
+
+    Args:
+        *ops: `@op`s or their names. With none, all that are registered.
+
+    Raises:
+        KeyError: If a name is no `@op`'s.
     """
     chosen = [o if isinstance(o, Op) else get_op(o) for o in ops] or registered_ops()
     before = [(each._definition.inlining, each._definition.inlining.on) for each in chosen]

@@ -56,7 +56,7 @@ def origin_of(value: Callable[..., Any]) -> Origin:
 
 
 def repeat_of(what: str, old: Origin, new: Origin) -> Repeat:
-    """Raises ValueError if `new` is simply another body under the name of `old`."""
+    """Why `new` may take the name of `old`. Raises ValueError if it is simply another body."""
     if are_same(old.value, new.value):
         return Repeat.SAME
     before, after = innermost(old.value), innermost(new.value)

@@ -23,6 +23,7 @@ def resolve_defined_ops(op_names: Iterable[str], *, strict: bool = False) -> lis
 
     Raises:
         ValueError: For such a name, with `strict`.
+        TypeError: If `op_names` is one name and not a list of them.
     """
     resolved: list[OpOverload] = []
     for name in _listed(op_names):
@@ -35,8 +36,14 @@ def resolve_defined_ops(op_names: Iterable[str], *, strict: bool = False) -> lis
 def inductor_partition_rule_context(ops: Iterable[Any] | None) -> Iterator[None]:
     """Make graphs that Inductor compiles inside the block split at these ops.
 
-    Takes overloads, packets, names, `@op`s and what `register_custom_op` returns; a packet or a
-    bare name stands for all its overloads. Blocks nest, and an empty list changes nothing.
+    Blocks nest, and an empty list changes nothing.
+
+    Args:
+        ops: Overloads, packets, names, `@op`s or what `register_custom_op` returns. A packet or a
+            bare name stands for all its overloads. An unknown name is skipped with a warning.
+
+    Raises:
+        TypeError: If `ops` is one op and not a list of them, or holds what is no op.
     """
     names = [overload.name() for op in _listed(ops) for overload in _overloads(op, strict=False)]
     if not names:

@@ -10,10 +10,11 @@ from opstrata.core._spec import Function
 
 
 class Preparations:
-    """Loading a profile asks for its winners to be prepared, but not anew for each number.
+    """Decides for which calls a profile's winner may run its slow `prepare`.
 
-    So among calls that are alike in all but their numbers and sizes, only those with the first
-    one's numbers are prepared for. A call with another temperature goes to the next kernel at once.
+    Loading a profile asks for its winners to be prepared, but not anew for each number. So among
+    calls that are alike in all but their numbers and sizes, only those with the first one's
+    numbers are prepared for. A call with another temperature goes to the next kernel at once.
     """
 
     def __init__(self) -> None:

@@ -18,9 +18,10 @@ MAX_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Rule:
-    """`kernel` won for these dtypes from `first` to `last` tokens; None means no upper end.
+    """One entry of a profile: the kernel that won for some dtypes and a range of token counts.
 
-    The token count is the product of `argument`'s sizes, less its `row_dims` last ones.
+    The range is from `first` to `last`, where None means no upper end. The token count is the
+    product of `argument`'s sizes, less its `row_dims` last ones.
     """
 
     op: str
@@ -33,7 +34,9 @@ class Rule:
 
     def matches(self, arguments: Mapping[str, Any]) -> bool:
         counted = arguments.get(self.argument or "")
-        return (self.argument is None or hasattr(counted, "shape")) and all(
+        if self.argument is not None and not hasattr(counted, "shape"):
+            return False
+        return all(
             str(getattr(arguments.get(name), "dtype", None)) == f"torch.{dtype}"
             for name, dtype in self.dtypes.items()
         )
@@ -101,6 +104,8 @@ def _amd_target(features: Iterable[object]) -> str | None:
 
 @dataclass
 class Profile:
+    """A profile file's contents: the hardware that it is for, and its rules in order of trial."""
+
     path: str
     hardware: Hardware
     rules: list[Rule]

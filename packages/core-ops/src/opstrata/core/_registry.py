@@ -61,7 +61,7 @@ def _says_the_same(old: Spec, new: Spec) -> bool:
 def _listen_for_other_kernels() -> None:
     def listener(name: str, kernel: Callable[..., Any], key: str) -> None:
         if (definition := definitions.get(name)) is not None:
-            definition.notice(kernel, key)
+            definition.note_registered_kernel(kernel, key)
 
     _torch.after_each_impl(listener)
 

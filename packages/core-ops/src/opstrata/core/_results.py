@@ -36,7 +36,12 @@ def copied(result: Any, contiguous: bool) -> Any:
 
 def settle(name: str, schema: Schema, contiguous: bool, result: Any, inputs: Any) -> Any:
     """Check the result's structure, and copy each tensor that is shared or wrongly laid out."""
-    members = result if schema.returns_tuple else () if not schema.results else (result,)
+    if schema.returns_tuple:
+        members = result
+    elif schema.results:
+        members = (result,)
+    else:
+        members = ()
     fits = (
         isinstance(members, tuple | list)
         and len(members) == len(schema.results)

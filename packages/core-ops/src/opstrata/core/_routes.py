@@ -193,8 +193,8 @@ def _guard_on(tensors: Sequence[Tensor]) -> Guard | None:
     return guard
 
 
-class Choice:
-    """One `use()` block, or the lack of any.
+class UseBlock:
+    """One `with op.use(kernel)` block. The outermost stands for no block, and forces nothing.
 
     Attributes:
         kernel: The name that is forced, if any.
@@ -205,17 +205,17 @@ class Choice:
 
     __slots__ = ("__weakref__", "is_open", "kernel", "outer", "routes")
 
-    def __init__(self, kernel: str | None, routes: Routes, outer: "Choice | None" = None) -> None:
+    def __init__(self, kernel: str | None, routes: Routes, outer: "UseBlock | None" = None) -> None:
         self.kernel, self.routes, self.outer, self.is_open = kernel, routes, outer, True
 
     def follow_outer_block(self) -> None:
         while self.outer is not None and not self.outer.is_open:
             self.outer = self.outer.outer
-        assert self.outer is not None  # The lack of any block never ends.
+        assert self.outer is not None  # The outermost never ends.
         self.kernel, self.routes = self.outer.kernel, self.outer.routes
 
 
-class Choices:
+class UseBlocks:
     """Which kernel of one op is forced, in each thread and each asyncio task.
 
     Args:
@@ -223,34 +223,34 @@ class Choices:
         make_routes: Makes the empty routes for a forced kernel's name, or for None.
 
     Attributes:
-        current: Gives the caller's `Choice`.
+        current: Gives the caller's `UseBlock`.
     """
 
     def __init__(self, name: str, make_routes: Callable[[str | None], Routes]) -> None:
         self._make_routes = make_routes
         self._lock = threading.RLock()
-        self._ended: weakref.WeakSet[Choice] = weakref.WeakSet()
+        self._ended: weakref.WeakSet[UseBlock] = weakref.WeakSet()
         self._routes: dict[str | None, Routes] = {None: make_routes(None)}
-        self._variable = ContextVar(name, default=Choice(None, self._routes[None]))  # noqa: B039
-        self.current: Callable[[], Choice] = self._variable.get
+        self._variable = ContextVar(name, default=UseBlock(None, self._routes[None]))  # noqa: B039
+        self.current: Callable[[], UseBlock] = self._variable.get
 
     @contextmanager
     def forcing(self, kernel: str) -> Iterator[None]:
-        routes = self._routes.get(kernel) or self._routes.setdefault(
-            kernel, self._make_routes(kernel)
-        )
+        routes = self._routes.get(kernel)
+        if routes is None:  # Another thread may be making them too, and the first to finish wins.
+            routes = self._routes.setdefault(kernel, self._make_routes(kernel))
         previous = self.current()
-        choice = Choice(kernel, routes, previous)
-        self._variable.set(choice)
+        block = UseBlock(kernel, routes, previous)
+        self._variable.set(block)
         try:
             yield
         finally:
-            if self.current() is choice:
+            if self.current() is block:
                 self._variable.set(previous)
             # A task that was started in the block has a copy of the variable, and may outlive it.
             with self._lock:
-                choice.is_open = False
-                self._ended.add(choice)
+                block.is_open = False
+                self._ended.add(block)
                 for ended in list(self._ended):
                     ended.follow_outer_block()
 

@@ -96,8 +96,12 @@ class Schema:
             text = f"{p.type.spelled(alias)} {p.name}"
             default = _spelled_default(p) if defaults_allowed else None
             defaults_allowed = default is not None or p.keyword_only
-            text += "" if default is None else f"={default}"
-            (keyword if p.keyword_only else positional).insert(0, text)
+            if default is not None:
+                text += f"={default}"
+            if p.keyword_only:
+                keyword.insert(0, text)
+            else:
+                positional.insert(0, text)
         results = ", ".join(result.spelled() for result in self.results)
         if self.returns_tuple and len(self.results) == 1:
             results = f"({results})"
@@ -107,7 +111,10 @@ class Schema:
 
 
 def infer(name: str, function: Callable[..., Any], mutates_args: Iterable[str] | None) -> Schema:
-    """Raises ValueError, naming the op and the parameter, for what a schema cannot express."""
+    """The schema that the function's annotations describe.
+
+    Raises ValueError, naming the op and the parameter, for what a schema cannot express.
+    """
     if not callable(function):
         raise TypeError(f"{name}: the op's body must be a function, got {function!r}")
     signature = inspect.signature(function)
@@ -206,6 +213,5 @@ def _spelled_default(parameter: Parameter) -> str | None:
         text = json.dumps(str(value), ensure_ascii=False)
     else:
         text = str(list(value) if isinstance(value, tuple) else value).removeprefix("torch.")
-    return (
-        text if _torch.schema_parses(f"a::b({parameter.type.spelled()} c={text}) -> ()") else None
-    )
+    trial_schema = f"a::b({parameter.type.spelled()} c={text}) -> ()"
+    return text if _torch.schema_parses(trial_schema) else None

@@ -54,7 +54,7 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _KernelToTry:
     """A kernel that a call may run. A forced one raises if it cannot; a profile's has a `rule`."""
 
     kernel: Kernel
@@ -110,17 +110,16 @@ class Selector:
         limit = None
         for candidate in self._candidates(arguments, platform, used):
             kernel, rule = candidate.kernel, candidate.rule
-            can_serve = kernel._never_serves(arguments, platform) is None
-            accepts = self._test(candidate, arguments) if can_serve else None
-            if can_serve and rule is not None:
-                if not steps and accepts is None and self._counts_rows(rule, arguments):
-                    limit = rule.last
-                # Up to the limit, the first step has served already.
-                served = 0 if limit is None or not steps else limit + 1
-                accepts = self._in_range(rule, arguments, accepts, served)
-            if can_serve:
+            if kernel._never_serves(arguments, platform) is None:
+                accepts = self._test(candidate, arguments)
+                if rule is not None:
+                    if not steps and accepts is None and self._counts_rows(rule, arguments):
+                        limit = rule.last
+                    # Up to the limit, the first step has served already.
+                    served = 0 if limit is None or not steps else limit + 1
+                    accepts = self._in_range(rule, arguments, accepts, served)
                 steps.append((accepts, self._runner(kernel)))
-                if accepts is None:
+                if accepts is None:  # It serves every call, so no later step would be reached.
                     break
             if candidate.forced:
                 steps.append((None, self._refusal(candidate, platform)))
@@ -129,7 +128,7 @@ class Selector:
 
     def explain(self, arguments: Arguments) -> Explanation:
         platform = _platform_of(arguments)
-        used = self._definition.choices.current().kernel
+        used = self._definition.use_blocks.current().kernel
         winner = next(
             candidate
             for candidate in self._candidates(arguments, platform, used)
@@ -146,25 +145,27 @@ class Selector:
 
     def _candidates(
         self, arguments: Arguments, platform: Platform, used: str | None
-    ) -> Iterator[_Candidate]:
+    ) -> Iterator[_KernelToTry]:
         """In the order in which they are tried."""
         name, kernels = self._definition.name, self.kernels
         if used is not None:
-            yield _Candidate(self.find(used, "use()"), "use()", forced=True)
+            yield _KernelToTry(self.find(used, "use()"), "use()", forced=True)
         if (forced := _settings.forced_by_environment(name)) is not None:
             variable = _settings.KERNELS_VARIABLE
-            yield _Candidate(self.find(forced, variable), variable, forced=True)
+            yield _KernelToTry(self.find(forced, variable), variable, forced=True)
         profile = _settings.active_profile()
         if profile is not None and profile.suits(platform):
             for rule in profile.rules:
                 is_mine = rule.op == name and profile.kernel_exists(rule, kernels)
                 if is_mine and rule.matches(arguments):
                     decided_by = f"the profile {profile.path} ({rule})"
-                    yield _Candidate(kernels[rule.kernel], decided_by, rule=rule)
+                    yield _KernelToTry(kernels[rule.kernel], decided_by, rule=rule)
         for kernel in kernels.values():
-            yield _Candidate(kernel, "priority")
+            yield _KernelToTry(kernel, "priority")
 
-    def _would_serve(self, candidate: _Candidate, arguments: Arguments, platform: Platform) -> bool:
+    def _would_serve(
+        self, candidate: _KernelToTry, arguments: Arguments, platform: Platform
+    ) -> bool:
         """By the very test that a plan would hold."""
         if candidate.kernel._never_serves(arguments, platform):
             return False
@@ -173,7 +174,7 @@ class Selector:
             accepts = self._in_range(candidate.rule, arguments, accepts, served=0)
         return accepts is None or bool(self._definition.spec.schema.apply(accepts, arguments))
 
-    def _test(self, candidate: _Candidate, arguments: Arguments) -> Function | None:
+    def _test(self, candidate: _KernelToTry, arguments: Arguments) -> Function | None:
         """What is left to ask of each call, once its dtypes and devices suit the kernel."""
         kernel, schema = candidate.kernel, self._definition.spec.schema
         accepts = kernel.when
@@ -201,7 +202,7 @@ class Selector:
 
         return definition.watched(reference)
 
-    def _refusal(self, candidate: _Candidate, platform: Platform) -> Function:
+    def _refusal(self, candidate: _KernelToTry, platform: Platform) -> Function:
         definition, kernel = self._definition, candidate.kernel
 
         def refuse(*args: Any, **kwargs: Any) -> None:
@@ -227,11 +228,10 @@ class Selector:
         name = rule.argument
         if name is None or (rule.first <= served and rule.last is None):
             return accepts
-        position, leading = (
-            list(arguments).index(name),
-            max(arguments[name].dim() - rule.row_dims, 0),
-        )
-        first, last = rule.first, math.inf if rule.last is None else rule.last
+        position = list(arguments).index(name)
+        leading = max(arguments[name].dim() - rule.row_dims, 0)
+        first = rule.first
+        last = math.inf if rule.last is None else rule.last
 
         def in_range(*args: Any, **kwargs: Any) -> object:
             counted = args[position] if position < len(args) else kwargs[name]
@@ -242,7 +242,7 @@ class Selector:
         return in_range
 
 
-def _why_it_lost(kernel: Kernel, winner: _Candidate) -> str:
+def _why_it_lost(kernel: Kernel, winner: _KernelToTry) -> str:
     """For a kernel that could have served."""
     best = winner.kernel
     if winner.forced or winner.rule:

@@ -65,7 +65,9 @@ def schema_type(annotation: Any) -> Type | None:
     if origin in (list, tuple, collections.abc.Sequence):
         members = [member for member in arguments if member is not Ellipsis]
         element = _either(members) if members else None
-        return element and Type(element=element, container=tuple if origin is tuple else list)
+        if element is None:
+            return None
+        return Type(element=element, container=tuple if origin is tuple else list)
     if annotation is torch.Size:
         return Type(element=Type("SymInt"), container=torch.Size)
     if isinstance(annotation, type):

@@ -23,10 +23,13 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 @contextmanager
 def observe_calls(observer: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
-    """Call `observer(op name, arguments)` before each kernel runs, on any thread.
+    """Within the block, tell `observer` of each op call before its kernel runs, on any thread.
 
     Calls from compiled graphs are seen. Tracing, inlined references and replays of a CUDA graph
     run no kernel from Python, and are not.
+
+    Args:
+        observer: Takes the op's full name, and the call's arguments by name.
     """
 
     def watcher(definition: Definition, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
