@@ -124,11 +124,14 @@ class JobNames:
     ) -> list[Subject]:
         reference = None if self.reference is None else find_object(self.reference, modules)
         given: list[Any] = list(workload_ops)
-        for name in () if workload_ops else dict.fromkeys(self.subjects):
-            if names_an_object(name) and example is None:
-                given.append(_op_at(name))
-            else:
-                given.append(find_object(name) if names_an_object(name) else name)
+        if not workload_ops:
+            for name in dict.fromkeys(self.subjects):
+                if not names_an_object(name):
+                    given.append(name)
+                elif example is None:
+                    given.append(_op_at(name))
+                else:
+                    given.append(find_object(name))
         subjects = [subject_of(each, example, reference) for each in given or self._default_ops()]
         return list({subject.name: subject for subject in subjects}.values())
 

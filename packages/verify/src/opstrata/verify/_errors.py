@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """The command prints its message as one line, and exits with 2."""
+    """A wrong argument or option. The command prints its message as one line, and exits with 2."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -116,7 +116,9 @@ def describe(arguments: Arguments) -> str:
     """As in "x=bfloat16[4, 64] strides [80, 1], eps=1e-06"."""
     parts = []
     for name, value in arguments.items():
-        for path, leaf in leaves(name, value) if tensors_of({name: value}) else [(name, value)]:
+        holds_tensors = bool(tensors_of({name: value}))
+        members = leaves(name, value) if holds_tensors else [(name, value)]
+        for path, leaf in members:
             if not isinstance(leaf, Tensor):
                 parts.append(f"{path}={leaf!r:.80}")
                 continue

@@ -106,14 +106,20 @@ class _Builder:
 
     def builds(self, every_shape: bool) -> Iterator[Build]:
         variants = self._job.variants()
-        if reason := self._excluded() or (None if variants else "it claims no such format"):
+        reason = self._excluded()
+        if not reason and not variants:
+            reason = "it claims no such format"
+        if reason:
             yield replace(self._skipped, reason=reason)
             return
         seen: set[str] = set()
         for number, variant in enumerate(variants):
-            calls = _Calls(*(self._setup.maker(variant, self._shapes, d) for d in ("meta", "cpu")))
+            calls = _MetaCallMaker(
+                *(self._setup.maker(variant, self._shapes, d) for d in ("meta", "cpu"))
+            )
             counted: set[tuple[str, ...]] = set()
-            for index in range(len(self._shapes) if every_shape or not number else 1):
+            shape_count = len(self._shapes) if every_shape or number == 0 else 1
+            for index in range(shape_count):
                 arguments = calls.on_meta(calls.real.standard(index))
                 if fingerprint(arguments) in seen:
                     continue
@@ -159,7 +165,7 @@ class _Builder:
         )
 
 
-class _Calls:
+class _MetaCallMaker:
     """Makes calls of meta tensors, by way of real ones if the generator needs values."""
 
     def __init__(self, meta: CallMaker, real: CallMaker) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -35,7 +35,10 @@ _LEGEND = (
 
 @dataclass(frozen=True)
 class Traffic:
-    """`moved` counts once what several programs of a launch load, and `requested` each time."""
+    """The bytes that one call reads and writes, and the `minimum` that its job needs.
+
+    `moved` counts once what several programs of a launch load, and `requested` each time.
+    """
 
     moved: int
     requested: int
@@ -65,6 +68,8 @@ class Build:
 
 @dataclass(frozen=True)
 class CompileReport:
+    """The builds of one run. `str()` gives them as `opstrata compile` does."""
+
     builds: tuple[Build, ...]
 
     @property
@@ -79,34 +84,10 @@ class CompileReport:
         return f"{self.table()}\n\n{self.summary()}"
 
     def table(self) -> str:
-        blocks = []
-        for (op, kernel, target), builds in itertools.groupby(self.builds, _heading):
-            title, groups = f"{title_of(op, kernel)} for {target}", dict[Any, list[Build]]()
-            for build in builds:
-                binaries = tuple(launch.binary for launch in build.launches)
-                groups.setdefault((build.dtype, build.format, build.reason, binaries), []).append(
-                    build
-                )
-            firsts = [alike[0] for alike in groups.values()]
-            if all(b.status == "skipped" and b.reason == firsts[0].reason for b in firsts):
-                blocks.append(f"{title}: skipped: {firsts[0].reason}")
-                continue
-            formats = list(dict.fromkeys(b.format for b in firsts if b.format and b.launches))
-            rows = [row for alike in groups.values() for row in _rows(alike, formats)]
-            lines = aligned([_HEADER, *rows], left=2) if rows else []
-            lines += [f"[{number}] {text}" for number, text in enumerate(formats, 1)]
-            lines += dict.fromkeys(
-                f"ptxas warns of {launch.name}: {text}"
-                for build in firsts
-                for launch in build.launches
-                for text in launch.warnings
-            )
-            lines += [
-                f"{build.status.replace('failed', 'FAILED')} {_label(alike)}: {build.reason}"
-                for alike in groups.values()
-                if (build := alike[0]).reason
-            ]
-            blocks.append(f"{title}\n" + textwrap.indent("\n".join(lines), "  "))
+        blocks = [
+            _block(f"{title_of(op, kernel)} for {target}", _grouped(builds))
+            for (op, kernel, target), builds in itertools.groupby(self.builds, _heading)
+        ]
         return "\n\n".join(blocks)
 
     def summary(self) -> str:
@@ -139,6 +120,36 @@ def _heading(build: Build) -> tuple[str, str, str]:
     return build.op, build.kernel, build.target
 
 
+def _grouped(builds: Iterable[Build]) -> list[list[Build]]:
+    """The builds that share a row: those with the same dtype, format, outcome and binaries."""
+    groups: dict[Any, list[Build]] = {}
+    for build in builds:
+        binaries = tuple(launch.binary for launch in build.launches)
+        groups.setdefault((build.dtype, build.format, build.reason, binaries), []).append(build)
+    return list(groups.values())
+
+
+def _block(title: str, groups: list[list[Build]]) -> str:
+    """The table of one kernel for one target, and its footnotes."""
+    firsts = [alike[0] for alike in groups]
+    if all(b.status == "skipped" and b.reason == firsts[0].reason for b in firsts):
+        return f"{title}: skipped: {firsts[0].reason}"
+    formats = list(dict.fromkeys(b.format for b in firsts if b.format and b.launches))
+    rows = [row for alike in groups for row in _rows(alike, formats)]
+    lines = aligned([_HEADER, *rows], left=2) if rows else []
+    lines += [f"[{number}] {text}" for number, text in enumerate(formats, 1)]
+    warnings = []
+    for build in firsts:
+        for launch in build.launches:
+            warnings += [f"ptxas warns of {launch.name}: {text}" for text in launch.warnings]
+    lines += dict.fromkeys(warnings)
+    for build, alike in zip(firsts, groups, strict=True):
+        if build.reason:
+            status = build.status.replace("failed", "FAILED")
+            lines.append(f"{status} {_label(alike)}: {build.reason}")
+    return f"{title}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
 def _label(alike: list[Build]) -> str:
     """A size that differs within the group is given as its range."""
     words = [alike[0].dtype]
@@ -156,7 +167,8 @@ def _range_of_fill(launches: list[BuiltLaunch]) -> str:
 
 def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
     ratios = [build.traffic.ratio for build in alike if build.traffic]
-    label, ratio = _label(alike), f"{max(ratios):.2f}x" if ratios else "-"
+    ratio = f"{max(ratios):.2f}x" if ratios else "-"
+    label = _label(alike)
     if alike[0].format in formats:
         label += f" [{formats.index(alike[0].format) + 1}]"
     return [

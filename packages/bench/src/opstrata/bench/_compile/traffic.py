@@ -1,5 +1,6 @@
 """Count the bytes that a call moves, by running it on the emulator."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,7 +45,7 @@ def _halved(case: Case) -> Case | None:
     key = max(sizes, key=sizes.__getitem__, default=None)
     if key is None or sizes[key] <= 256:
         return None
-    return case.resized(**{key: -(-sizes[key] // 256) * 128})
+    return case.resized(**{key: math.ceil(sizes[key] / 256) * 128})
 
 
 def _count(launcher: Target, maker: CallMaker, case: Case, target: str) -> Traffic | None:
@@ -58,7 +59,7 @@ def _count(launcher: Target, maker: CallMaker, case: Case, target: str) -> Traff
             return None
         with _TorchBytes() as others:
             returned = launcher.run(arguments)
-    cost = maker.hooks.cost(arguments)
+    cost = maker.generator.cost(arguments)
     least = cost.bytes if cost else _bytes(arguments) + _bytes(subject.results(returned, arguments))
     shape = {**maker.shapes[case.shape], **dict(case.sizes)}
     moved, requested = run.bytes_moved + others.total, run.bytes_requested + others.total
@@ -79,8 +80,8 @@ class _TorchBytes(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if not (func.is_view or "empty" in name or name == "_unsafe_view"):
-            only_writes = name.endswith("_like") or name.startswith(
-                ("new_", "zero_", "fill_", "copy_")
-            )
-            self.total += _bytes({"read": args[only_writes:], "written": result})
+            read = args
+            if name.endswith("_like") or name.startswith(("new_", "zero_", "fill_", "copy_")):
+                read = args[1:]  # These do not read the values of their first tensor.
+            self.total += _bytes({"read": read, "written": result})
         return result

@@ -12,16 +12,21 @@ def duration(microseconds: float) -> str:
 
 
 def figure(value: float) -> str:
-    return (
-        f"{value:.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
-    )
+    """With fewer decimals as it grows, as in 1.23, 12.3 and 123."""
+    if value >= 99.95:
+        return f"{value:.0f}"
+    if value >= 9.995:
+        return f"{value:.1f}"
+    return f"{value:.2f}"
 
 
 def machine(results: Measurements) -> str:
     hardware, versions = results.hardware, results.versions
-    threads = [f"{hardware.get('threads')} threads"] * (hardware.get("kind") == "cpu")
-    software = [f"{name} {versions[name]}" for name in ("torch", "triton") if versions.get(name)]
-    return plain(", ".join([str(hardware.get("name")), *threads, *software]))
+    parts = [str(hardware.get("name"))]
+    if hardware.get("kind") == "cpu":
+        parts.append(f"{hardware.get('threads')} threads")
+    parts += [f"{name} {versions[name]}" for name in ("torch", "triton") if versions.get(name)]
+    return plain(", ".join(parts))
 
 
 def legend(results: Measurements) -> str:
@@ -42,7 +47,7 @@ def title(case: CaseResult) -> str:
 
 
 def columns(results: Measurements) -> list[str]:
-    host = ["host"] * _has_host_times(results)
+    host = ["host"] if _has_host_times(results) else []
     return ["kernel", "time", "+-", *host, "GB/s", "of copy", "vs eager", "vs compile"]
 
 
@@ -53,13 +58,14 @@ def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
         name += " *"
     if timing is None:
         return [name, "WRONG" if row.status == "wrong" else "-"]
+    host = [duration(timing.host_us or 0)] if _has_host_times(results) else []
     share = case.share_of_copy(row)
     speedups = [case.speedup(row, baseline) for baseline in (EAGER, COMPILED)]
     return [
         name,
         duration(timing.median_us),
         f"{timing.spread:.0%}",
-        *[duration(timing.host_us or 0)] * _has_host_times(results),
+        *host,
         figure(case.gbps(row) or 0),
         "-" if share is None else f"{share:.0%}",
         *("-" if each is None else f"{figure(each)}x" for each in speedups),

@@ -8,14 +8,17 @@ from opstrata.bench._results.records import CaseResult, Row
 from opstrata.bench._results.results import Results
 from opstrata.bench._results.timing import Timing
 
-Kind = Literal["slower", "wrong", "faster", "mended", "unclear", "appeared", "vanished"]
+ChangeKind = Literal["slower", "wrong", "faster", "mended", "unclear", "appeared", "vanished"]
 
 
 @dataclass(frozen=True)
 class Change:
-    """`ratio` is the new median over the old. `kernel` is None for a whole case."""
+    """One difference between two runs.
 
-    kind: Kind
+    `ratio` is the new median over the old. `kernel` is None for a whole case.
+    """
+
+    kind: ChangeKind
     op: str
     dtype: str
     label: str
@@ -41,14 +44,16 @@ class Comparison:
 def compare(old: Results, new: Results, threshold: float) -> Comparison:
     """Only kernels are judged; torch's baselines and peers are not the project's to mend."""
     before, after = ({case.key: case for case in run.cases} for run in (old, new))
-    changes, compared = [Change("vanished", *key) for key in before if key not in after], 0
+    changes = [Change("vanished", *key) for key in before if key not in after]
+    compared = 0
     for key, case in after.items():
         earlier = before.get(key)
         if earlier is None:
             changes.append(Change("appeared", *key))
         rows = [*case.rows, *(earlier.rows if earlier else ())]
         for name in dict.fromkeys(row.name for row in rows if row.role == "kernel"):
-            was, now = earlier.row(name) if earlier else None, case.row(name)
+            was = earlier.row(name) if earlier else None
+            now = case.row(name)
             if earlier and was and now and was.timing and now.timing:
                 compared += 1
                 change = _speed(earlier, case, name, was.timing, now.timing, threshold)
@@ -67,7 +72,7 @@ def _status(
     before, after = (row.status if row else "skipped" for row in (was, now))
     if before == after or (is_new and after != "wrong"):
         return None
-    kind: Kind
+    kind: ChangeKind
     if after == "wrong":
         kind = "wrong"
     elif after == "skipped":

@@ -26,9 +26,8 @@ def paired_ratio(timing: Timing, other: Timing | None) -> Ratio:
 
     With no `other`, it is the time itself. A timing that kept no rounds has only its quartiles.
     """
-    if not timing.rounds_us or (
-        other is not None and len(other.rounds_us) != len(timing.rounds_us)
-    ):
+    has_same_rounds = other is None or len(other.rounds_us) == len(timing.rounds_us)
+    if not timing.rounds_us or not has_same_rounds:
         unit = 1.0 if other is None else other.median_us
         return Ratio(timing.median_us / unit, timing.low_us / unit, timing.high_us / unit)
     units = [1.0] * len(timing.rounds_us) if other is None else other.rounds_us

@@ -37,7 +37,8 @@ def as_markdown(results: Measurements) -> str:
     for case in results.cases:
         for index, row in enumerate(case.rows):
             own = ["" if index else cells.title(case), *cells.cells(results, case, row)]
-            rows.append([*own, *[""] * (len(columns) - 1 - len(own)), plain(row.note)])
+            blanks = [""] * (len(columns) - 1 - len(own))
+            rows.append([*own, *blanks, plain(row.note)])
     header, *body = ("| " + " | ".join(map(_escaped, row)) + " |" for row in (columns, *rows))
     rule = "|---|---|" + "--:|" * (len(columns) - 3) + "---|"
     notes = [_escaped(plain(note)) for note in (cells.legend(results), *results.notes)]

@@ -33,7 +33,15 @@ class Timing:
 
     @classmethod
     def of(cls, times_us: Sequence[float], host_us: float | None = None) -> "Timing":
-        """From each round's time, and on a GPU the host's."""
+        """Summarise the times of some rounds.
+
+        Args:
+            times_us: Each round's time, in order.
+            host_us: On a GPU, what the CPU spends to launch a call.
+
+        Raises:
+            ValueError: If there are too few times for quartiles, or one is not above zero.
+        """
         low, median, high = statistics.quantiles(times_us, n=4, method="inclusive")
         return cls(median, low, high, min(times_us), len(times_us), host_us, tuple(times_us))
 

@@ -11,13 +11,13 @@ from opstrata.bench._results.results import Results
 from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._workloads.cases import TimedCase, shape_keys
-from opstrata.bench._workloads.plan import Plan, Request, make_plan
+from opstrata.bench._workloads.plan import Request, TimingPlan, make_plan
 from opstrata.bench._workloads.shapes import from_objects
 from opstrata.verify import _files
 from opstrata.verify._lookup import AnyOp, find_device, find_dtype, find_op
 
 # Takes this rank's cases and yields them, so that it can show how far the run is.
-Progress = Callable[[Sequence[TimedCase]], Iterable[TimedCase]]
+ShowProgress = Callable[[Sequence[TimedCase]], Iterable[TimedCase]]
 
 
 def benchmark(
@@ -61,7 +61,7 @@ def benchmark(
 
 
 def run_plan(
-    plan: Plan, lineup: Lineup, ranks: Ranks, progress: Progress = iter
+    plan: TimingPlan, lineup: Lineup, ranks: Ranks, progress: ShowProgress = iter
 ) -> tuple[Results, BaseException | None]:
     """The results of the cases that were finished, and any error that stopped this rank."""
     ranks.require_same("their cases", [str(case) for case in plan.cases])

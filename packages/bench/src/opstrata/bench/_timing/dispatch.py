@@ -25,7 +25,10 @@ _RESULT = torch.empty(4, device="cpu")
 
 @dataclass(frozen=True)
 class DispatchCost:
-    """`ratio` is the median, over interleaved rounds, of this route's time over the baseline's."""
+    """The time of one call of an empty op, by one route.
+
+    `ratio` is the median, over interleaved rounds, of this route's time over the baseline's.
+    """
 
     route: str
     form: str

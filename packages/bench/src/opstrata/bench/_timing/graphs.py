@@ -1,5 +1,6 @@
 """GPU timing: replay a CUDA graph, so that no launch is counted, on inputs that are not in L2."""
 
+import math
 import statistics
 import time
 import warnings
@@ -20,8 +21,11 @@ _SECONDS_EACH = 0.05
 
 
 class _Effort(NamedTuple):
-    """A graph calls each set of inputs once. Where `most_sets` of them still fit in L2, the flush
-    before each replay keeps them cold."""
+    """Limits on the work of timing one case.
+
+    A graph calls each set of inputs once. Where `most_sets` of them still fit in L2, the flush
+    before each replay keeps them cold.
+    """
 
     most_sets: int
     most_bytes: int  # For the copy, and for the flush.
@@ -41,7 +45,7 @@ def time_contenders(
     with torch.cuda.device(device):
         copy_gbps, cache_bytes = _copy_bandwidth(device, effort.most_bytes), _cache_bytes(device)
         held = max(moved, sum(tensor.nbytes for tensor in tensors_in(arguments)), 1)
-        count = min(-(-4 * cache_bytes // held), effort.most_sets)
+        count = min(math.ceil(4 * cache_bytes / held), effort.most_sets)
         sets = [copies_of(arguments) for _ in range(count)]
         # Reading leaves no dirty lines for the timed kernels to write back.
         flush = torch.zeros(

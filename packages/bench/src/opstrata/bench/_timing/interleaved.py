@@ -29,7 +29,10 @@ _PLACEMENTS = 3
 
 @dataclass(frozen=True)
 class Contender:
-    """`bind(arguments)` gives the call to time, which is made inside `context()`."""
+    """A kernel, a baseline or a peer, ready to be timed.
+
+    `bind(arguments)` gives the call to time, which is made inside `context()`.
+    """
 
     bind: Callable[[Arguments], Callable[[], object]]
     context: Callable[[], AbstractContextManager[object]] = nullcontext

@@ -69,7 +69,8 @@ def measure_launches() -> list[LaunchCost]:
             call = partial(op, *arguments.values())
             with op.use("triton"):
                 for _ in range(3):  # To build, to learn the driver, and to record.
-                    call(), bare()
+                    call()
+                    bare()
                 launches = _count_launches(call)
                 own, base = rounds([sampler([each], nullcontext) for each in (call, bare)])
             ratio = statistics.median(a / b for a, b in zip(own, base, strict=True)) / launches
@@ -89,6 +90,8 @@ def _count_launches(call: Callable[[], object]) -> int:
 
 
 class _Driver:
+    """Stands in for Triton's driver, as an H100 that is not there."""
+
     def get_current_device(self) -> int:
         return _DEVICE
 
@@ -100,6 +103,8 @@ class _Driver:
 
 
 class _EmptyBinary(CompiledKernel):  # type: ignore[misc]
+    """A compiled kernel with no code, whose launch only runs Triton's hooks."""
+
     def __init__(self, name: str) -> None:
         self.name, self.src, self.module, self.function, self.packed_metadata = name, None, 1, 1, ()
         self._run = _launch_nothing

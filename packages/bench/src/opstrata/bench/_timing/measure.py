@@ -58,8 +58,9 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
         entries.append(_other(COMPILED, "baseline", partial(_bound, op, _compiled(op)), arguments))
         for name, function in generator.baselines(arguments).items():
             entries.append(_other(name, "baseline", partial(_by_keyword, function), arguments))
-    for name, function in (generator.peers(arguments) if lineup.peers else {}).items():
-        entries.append(_other(name, "peer", partial(_by_keyword, function), arguments))
+    if lineup.peers:
+        for name, function in generator.peers(arguments).items():
+            entries.append(_other(name, "peer", partial(_by_keyword, function), arguments))
 
     rows = [row for row, _ in entries]
     timed = {index: each for index, (_, each) in enumerate(entries) if each is not None}
@@ -111,6 +112,8 @@ class _RaisedWhileTimed(Exception):
 
 
 def _blamed(contender: Contender, row: int) -> Contender:
+    """The contender, with any error of its own raised as a `_RaisedWhileTimed` for this row."""
+
     @contextmanager
     def context() -> Iterator[None]:
         try:
@@ -131,7 +134,7 @@ def _kernels(op: AnyOp, arguments: Arguments, device: torch.device, lineup: Line
     for row, contender in entries:
         if row.name == selected:
             # The selected kernel is timed as a program calls it, with nothing forced.
-            plain = contender and replace(contender, context=nullcontext)
+            plain = None if contender is None else replace(contender, context=nullcontext)
             listed.append((replace(row, selected=True), plain))
         elif chosen or row.name != "reference":
             listed.append((row, contender))

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the `size` that share a run, and its device."""
+
     device: torch.device
     rank: int = 0
     size: int = 1

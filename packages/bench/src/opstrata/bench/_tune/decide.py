@@ -87,12 +87,15 @@ def fallbacks(measured: Iterable[tuple[Format, CaseResult]]) -> list[dict[str, o
     wrong: dict[AnyOp, set[str]] = defaultdict(set)
     for format_, case in measured:
         wrong[format_.op].update(row.name for row in case.rows if row.status == "wrong")
-    return [
-        Decision(Format(op, (), None, 0), kernel.name, "", 0, None, 0, 0, 0).as_rule()
-        for op, names in wrong.items()
-        for kernel in op.kernels.values()
-        if names and kernel.name not in names and kernel.prepare is None
-    ]
+    rules = []
+    for op, names in wrong.items():
+        if not names:
+            continue
+        any_call = Format(op, dtypes=(), token_argument=None, row_dims=0)
+        for kernel in op.kernels.values():
+            if kernel.name not in names and kernel.prepare is None:
+                rules.append(Decision(any_call, kernel.name, "", 0, None, 0, 0, 0).as_rule())
+    return rules
 
 
 def _winner(
@@ -134,14 +137,9 @@ def _winner(
 
 def _default(op: AnyOp, case: CaseResult, without: set[str]) -> str:
     """What serves a program that has no profile, and so has prepared nothing."""
-    return next(
-        kernel.name
-        for kernel in op.kernels.values()
-        if kernel.prepare is None
-        and kernel.name not in without
-        and (row := case.row(kernel.name)) is not None
-        and row.status != "skipped"
-    )
+    ran = {row.name for row in case.rows if row.role == "kernel" and row.status != "skipped"}
+    usable = ran - without
+    return next(k.name for k in op.kernels.values() if k.prepare is None and k.name in usable)
 
 
 def _timing(case: CaseResult, kernel: str | None) -> Timing | None:

@@ -29,7 +29,10 @@ class _Entries:
 
 
 class Journal:
-    """Each rank writes a file of its own, and all start from what any of them can read."""
+    """The cases and the verdicts that a tuning run has finished so far.
+
+    Each rank writes a file of its own, and all start from what any of them can read.
+    """
 
     def __init__(self, profile: Path, ranks: Ranks) -> None:
         self._pattern = glob.escape(profile.name) + ".partial*"

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from opstrata.bench._results.records import CaseResult, Row
 from opstrata.bench._results.results import Results
-from opstrata.bench._timing.benchmark import Progress
+from opstrata.bench._timing.benchmark import ShowProgress
 from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.decide import Decision, Format, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
 from opstrata.bench._tune.screening import NOT_CHECKED, Candidate
 from opstrata.bench._workloads.cases import TimedCase, count_tokens
-from opstrata.bench._workloads.plan import Plan
+from opstrata.bench._workloads.plan import TimingPlan
 from opstrata.verify import _files
 from opstrata.verify._text import dtype_name
 
@@ -32,7 +32,7 @@ class Tuning:
 
 
 def tune(
-    make_plan: Callable[[], Plan], profile: Path, ranks: Ranks, progress: Progress = iter
+    make_plan: Callable[[], TimingPlan], profile: Path, ranks: Ranks, progress: ShowProgress = iter
 ) -> Tuning:
     """Rank 0 writes `profile`. An interrupted run leaves a journal, which the next one takes up.
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opstrata.bench._workloads.cases import TimedCase
-from opstrata.bench._workloads.plan import Plan
+from opstrata.bench._workloads.plan import TimingPlan
 from opstrata.platforms import get_platform
 from opstrata.verify._lookup import has_generator
 from opstrata.verify._report.records import why_not_checked
@@ -37,7 +37,7 @@ class Candidate:
         device: Where it runs.
     """
 
-    make_plan: Callable[[], Plan]
+    make_plan: Callable[[], TimingPlan]
     cases: tuple[int, ...]
     kernel: str
     device: torch.device
@@ -63,11 +63,9 @@ class Candidate:
             child.join()
         finally:
             child.kill()
-        return (
-            f"on a case to be timed, the process {ending_of(child.exitcode)}"
-            if child.exitcode
-            else ""
-        )
+        if child.exitcode:
+            return f"on a case to be timed, the process {ending_of(child.exitcode)}"
+        return ""
 
     def _job(self, case: TimedCase) -> Job:
         subject, kernel = subject_of(case.op), case.op.kernels[self.kernel]

@@ -29,7 +29,11 @@ _MAX_CALLS_OF_AN_OP = 32
 
 @dataclass(frozen=True)
 class TimedCase:
-    """`count` is how often a workload made this call, and otherwise 1."""
+    """One op at one dtype and shape, to be timed.
+
+    `make` gives its arguments on a device. `count` is how often a workload made this call, and
+    otherwise 1.
+    """
 
     op: AnyOp
     dtype: torch.dtype
@@ -81,7 +85,7 @@ class TimedCase:
 
 @dataclass(frozen=True)
 class TokenCount:
-    """The product of `argument`'s sizes, less its `row_dims` last ones."""
+    """A call's tokens: the product of `argument`'s sizes, less its `row_dims` last ones."""
 
     argument: str | None
     row_dims: int
@@ -97,7 +101,7 @@ def count_tokens(case: TimedCase, arguments: Mapping[str, Any]) -> TokenCount:
     try:
         row_dims = _example(case.op, case.dtype)[name].dim() - 1
     except (UsageError, KeyError, AttributeError):
-        row_dims = int(len(shape) > 1)
+        row_dims = 1 if len(shape) > 1 else 0
     row_dims = max(row_dims, 0)
     return TokenCount(name, row_dims, math.prod(shape[: max(len(shape) - row_dims, 0)]))
 

@@ -50,12 +50,14 @@ class Request:
 
 
 @dataclass
-class Plan:
+class TimingPlan:
+    """The cases to measure, and notes for the report on what was left out."""
+
     cases: list[TimedCase] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def make_plan(request: Request, device: torch.device) -> Plan:
+def make_plan(request: Request, device: torch.device) -> TimingPlan:
     platform = get_platform(device)
     if device.type == "cpu" and not platform.is_cpu():
         raise UsageError(
@@ -67,7 +69,7 @@ def make_plan(request: Request, device: torch.device) -> Plan:
     elif request.shapes or request.model or request.dtypes or request.everything:
         raise UsageError("a workload has its own shapes and dtypes; drop those options")
     else:
-        plan = Plan(from_workload(request.workload, request.ops or None))
+        plan = TimingPlan(from_workload(request.workload, request.ops or None))
         if missed := request.workload.unrecorded:
             plan.notes.append(f"The workload leaves out {missed} calls that it had no room for.")
 
@@ -90,15 +92,15 @@ def make_plan(request: Request, device: torch.device) -> Plan:
             plan.notes.append(f"Left out: {problem}.")
     if not cases:
         raise UsageError(" ".join(plan.notes) or "there is nothing to measure")
-    return Plan(cases, plan.notes)
+    return TimingPlan(cases, plan.notes)
 
 
 def ops_with_inputs() -> list[AnyOp]:
     return [op for op in registered_ops() if has_generator(op)]
 
 
-def _from_shapes(request: Request, device: torch.device) -> Plan:
-    plan, ops = Plan(), list(request.ops) or ops_with_inputs()
+def _from_shapes(request: Request, device: torch.device) -> TimingPlan:
+    plan, ops = TimingPlan(), list(request.ops) or ops_with_inputs()
     unsized = not (request.shapes or request.everything)
     tour = unsized and not (request.ops or request.kernels) and device.type == "cpu"
     if tour:
@@ -124,5 +126,10 @@ def _of_op(
     shapes = list(request.shapes)
     if "tokens" in shape_keys([op]) and not all("tokens" in shape for shape in shapes):
         free = [without_sizes(case.shape) for case in built_in(op, dtype, device)]
-        shapes = [{**f, **shape} for shape in shapes for f in ([{}] if "tokens" in shape else free)]
+        shapes = []
+        for shape in request.shapes:
+            if "tokens" in shape:
+                shapes.append(shape)
+            else:
+                shapes += [{**built_in_part, **shape} for built_in_part in free]
     return from_shapes(op, dtype, shapes, request.model)

@@ -144,10 +144,14 @@ def _from_csv(text: str, path: _files.PathLike, keys: Keys) -> list[Shape]:
 
     # The header is the first of the rows that name the most keys, under any delimiter.
     tables = [rows_by(delimiter) for delimiter in ",;\t|"]
-    starts = [(likeness(t[i][1]), -i, t[i:], t[:i]) for t in tables for i in range(min(len(t), 20))]
+    starts = []
+    for table in tables:
+        starts += [(likeness(row), index, table) for index, (_, row) in enumerate(table[:20])]
     if not starts:
         return []
-    score, _, ((number, names), *rows), above = max(starts, key=lambda start: start[:2])
+    score, header_index, table = max(starts, key=lambda start: (start[0], -start[1]))
+    number, names = table[header_index]
+    above, rows = table[:header_index], table[header_index + 1 :]
     if not score:
         raise UsageError(f"{path}, row {number}: expected a header that names {', '.join(keys)}")
     if len(above) + 1 + len(rows) > _MOST_ROWS:

@@ -11,6 +11,8 @@ from opstrata.verify._text import dtype_name
 
 
 class TensorSpec(NamedTuple):
+    """A tensor without its contents."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -89,7 +91,9 @@ def describe(spec: Any) -> str:
     if isinstance(spec, TensorSpec):
         sizes, expected, dense = ",".join(map(str, spec.shape)), 1, True
         for size, step in zip(reversed(spec.shape), reversed(spec.strides), strict=True):
-            dense, expected = dense and (size == 1 or step == expected), expected * size
+            if size != 1 and step != expected:
+                dense = False
+            expected *= size
         return f"[{sizes}]" if dense else f"[{sizes}]/{','.join(map(str, spec.strides))}"
     if isinstance(spec, tuple):
         return f"({','.join(map(describe, spec))})"

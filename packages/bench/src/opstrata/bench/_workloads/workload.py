@@ -41,7 +41,8 @@ class Call:
     def dtype(self) -> torch.dtype:
         """That of the first floating-point tensor, or failing that of the first tensor."""
         dtypes = [spec.dtype for spec in self.specs.values() if isinstance(spec, TensorSpec)]
-        return next((d for d in dtypes if d.is_floating_point), (*dtypes, torch.float32)[0])
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+        return next(iter(floats or dtypes), torch.float32)
 
     @property
     def label(self) -> str:
@@ -73,6 +74,8 @@ class Call:
 
 @dataclass(frozen=True)
 class _SavedCall:
+    """A `Call` as a workload's file holds it."""
+
     op: str
     arguments: dict[str, Any]
     count: int
@@ -80,6 +83,8 @@ class _SavedCall:
 
 @dataclass(frozen=True)
 class _Document:
+    """What a workload's file holds."""
+
     calls: tuple[_SavedCall, ...]
     merged: int
     unrecorded: int
@@ -89,7 +94,11 @@ class Workload:
     """The calls that `capture` saw.
 
     Past 2,048 different calls, a new one is counted with another whose sizes have the same powers
-    of two, and `merged` says how many were. `unrecorded` counts those that fit nowhere.
+    of two.
+
+    Attributes:
+        merged: How many calls were counted so.
+        unrecorded: How many fit nowhere, or had an argument that no file can hold.
     """
 
     def __init__(self) -> None:
@@ -159,6 +168,9 @@ def capture() -> Iterator[Workload]:
     """Record every call of an `@op`, on any thread, eager or from a compiled graph.
 
     Replays of a CUDA graph and inlined references run no Python, and are not seen.
+
+    Yields:
+        The `Workload`, which grows until the block ends.
     """
     workload, selects = Workload(), dict[str, bool]()
 
@@ -191,8 +203,11 @@ def _is_op(name: str) -> bool:
 
 
 def _coarse(spec: Any) -> Any:
+    """A key under which all floats are alike, and so are ints with the same power of two."""
     if isinstance(spec, TensorSpec):
         return spec.dtype, _coarse(spec.shape), _coarse(spec.strides)
     if isinstance(spec, tuple):
         return tuple(map(_coarse, spec))
-    return spec.bit_length() if type(spec) is int else type(spec) if type(spec) is float else spec
+    if type(spec) is int:
+        return spec.bit_length()
+    return float if type(spec) is float else spec

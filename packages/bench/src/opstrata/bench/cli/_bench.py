@@ -76,7 +76,7 @@ def bench(
         return
     if html is not None:
         page.require_plots()
-    choices = options.Choices(
+    choices = options.CaseOptions(
         ops, load, kernels, dtypes, model, shape, shapes, workload, everything
     )
     request = choices.parse()

@@ -37,8 +37,8 @@ def compare(
     failed = [change for change in found.changes if change.kind in ("slower", "wrong")]
     for change in (*failed, *(c for c in found.changes if c not in failed)):
         kind = change.kind.upper() if change in failed else change.kind
-        ratio = change.ratio and f"{change.ratio:.2f}x the time"
-        details = ", ".join(filter(None, [change.kernel, ratio or None, change.note]))
+        ratio = f"{change.ratio:.2f}x the time" if change.ratio else None
+        details = ", ".join(filter(None, [change.kernel, ratio, change.note]))
         line = f"{kind:<9}{short_name(change.op)} {change.dtype} {change.label}: {details}"
         console.print(plain(line.removesuffix(": ")), soft_wrap=True)
     console.print(

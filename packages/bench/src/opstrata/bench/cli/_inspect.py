@@ -62,7 +62,8 @@ def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
     load_modules(load or ())
     listed, rows = [], [["op", "kernels", "shape keys"]]
     for op in find_ops(ops):
-        keys, schema = list(shape_keys([op])) if has_generator(op) else [], str(op.signature)
+        keys = list(shape_keys([op])) if has_generator(op) else []
+        schema = str(op.signature)
         listed.append({"op": op.name, "signature": schema, "kernels": [*op.kernels], "keys": keys})
         rows.append(
             [short_name(op.name), plain(" ".join(op.kernels)), plain(" ".join(keys) or "-")]
@@ -96,7 +97,7 @@ def explain(
     from opstrata.verify._text import plain
 
     options.check_outputs([json], [profile, model, *(load or ())])
-    request = options.Choices(ops, load, None, dtypes, model, shape).parse()
+    request = options.CaseOptions(ops, load, None, dtypes, model, shape).parse()
     where = find_device(device)
     cases = []
     for op in request.ops or ops_with_inputs():

@@ -38,7 +38,7 @@ Everything = Annotated[
 
 
 @dataclass(frozen=True)
-class Choices:
+class CaseOptions:
     """The options that choose cases, as they were typed."""
 
     ops: list[str] | None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from opstrata.bench._tune.run import Tuning
-    from opstrata.bench._workloads.plan import Plan
+    from opstrata.bench._workloads.plan import TimingPlan
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="PATH", help="Where to write the profile.")
@@ -47,7 +47,9 @@ def tune(
     options.check_outputs([output, json], [shapes, workload, model, *(load or ())])
     if output.exists() and not output.is_file():
         raise UsageError(f"cannot write a profile to {output}; name a file")
-    choices = options.Choices(ops, load, None, dtypes, model, shape, shapes, workload, everything)
+    choices = options.CaseOptions(
+        ops, load, None, dtypes, model, shape, shapes, workload, everything
+    )
     with join_ranks(device) as ranks:
         make_plan = partial(_plan, choices, ranks.device)
         try:
@@ -65,7 +67,7 @@ def tune(
     raise typer.Exit(0 if tuning.results.ok else 1)
 
 
-def _plan(choices: options.Choices, device: torch.device) -> Plan:
+def _plan(choices: options.CaseOptions, device: torch.device) -> TimingPlan:
     from opstrata.bench._workloads.plan import make_plan, ops_with_inputs
 
     request = choices.parse()
@@ -83,7 +85,8 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
     for each in tuning.decisions:
         dtypes = " ".join(dict.fromkeys(dtype for _, dtype in each.format.dtypes))
-        tokens = f"{each.min_tokens}{'+' if each.max_tokens is None else f'-{each.max_tokens}'}"
+        upper_end = "+" if each.max_tokens is None else f"-{each.max_tokens}"
+        tokens = f"{each.min_tokens}{upper_end}"
         names = [short_name(each.format.op.name), dtypes, tokens, plain(each.kernel or "-")]
         times = map(duration, (each.before_us, each.after_us))
         rows.append([*names, each.because, str(each.calls), *times])

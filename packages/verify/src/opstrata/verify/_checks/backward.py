@@ -11,7 +11,7 @@ from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, TooLarge
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Scrutiny, mismatch, roughly
+from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, mismatch, roughly
 from opstrata.verify._oracle.noise import GAIN, TF32_ERROR, unit
 from opstrata.verify._tensors import Arguments, Results, copies_of, replaced, tensors_of
 
@@ -119,7 +119,7 @@ def _compare(
         raise Failed(Fault(Kind.WRONG_GRADIENT, f"{name} is None, and the reference's is not zero"))
     wanted = torch.zeros_like(got) if wanted is None else wanted
     fault = mismatch({name: got}, {name: wanted}, "the reference") or roughly(
-        name, got, wanted, Scrutiny(judged={name: wanted.isfinite()}), least_error
+        name, got, wanted, Criteria(judged={name: wanted.isfinite()}), least_error
     )
     if fault is not None:
         raise Failed(Fault(Kind.WRONG_GRADIENT, fault.message))

@@ -58,7 +58,9 @@ class Outcome:
 
 
 class KernelCall:
-    """Holds the arguments as they are laid out, so that a second run has the same addresses.
+    """One call of the kernel, with its tensors laid out on the device between guard bands.
+
+    It keeps those tensors, so that a second run has the same addresses.
 
     Args:
         target: The kernel.

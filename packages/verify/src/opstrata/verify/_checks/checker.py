@@ -50,7 +50,10 @@ def check_case(trial: Trial, case: Case, budget: float) -> None:
 
 
 def _is_accident(trial: Trial, case: Case, values: Arguments) -> bool:
-    """Asked only of a failure, since it takes two more runs of the reference."""
+    """Whether the reference takes these sizes only by broadcasting a size of 1.
+
+    It is asked only of a failure, since it takes two more runs of the reference.
+    """
     usual = trial.maker.standard(case.shape).but(options=case.options)
     if trial.subject.reference is None or usual.sizes == case.sizes or case.rank:
         return False
@@ -61,6 +64,7 @@ def _is_accident(trial: Trial, case: Case, values: Arguments) -> bool:
 
 
 def _require_applies(trial: Trial, case: Case) -> None:
+    """Raises Invalid if the case's check does not suit this kernel or this device."""
     subject = trial.subject
     if case.check in _NEED_A_SIZE and case.along not in dict(case.sizes):
         raise Invalid(f"{case.check.value} needs a size, as in {case.check.value}@tokens")
@@ -70,9 +74,8 @@ def _require_applies(trial: Trial, case: Case) -> None:
         raise Invalid("a function that waits for the GPU does not claim to be captured")
     if case.check == Check.COMPILED and subject.function is not None:
         raise Invalid("only an op is checked under torch.compile")
-    if case.check == Check.BACKWARD and (
-        subject.reference is None or not subject.may_have_backward
-    ):
+    can_check_backward = subject.reference is not None and subject.may_have_backward
+    if case.check == Check.BACKWARD and not can_check_backward:
         raise Invalid("it has no backward of its own, or no reference")
 
 

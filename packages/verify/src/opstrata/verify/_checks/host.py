@@ -115,7 +115,7 @@ def _look_for_wrong_device(trial: Trial, values: Arguments) -> None:
     try:
         with _on_second_gpu(trial, values) as (session, arguments):
             returned = trial.target.run(arguments)
-            is_astray = any(
+            is_on_wrong_gpu = any(
                 each.is_cuda and each.device.index == 0 for each in tensors_in(returned)
             )
     except Exception as error:
@@ -125,7 +125,7 @@ def _look_for_wrong_device(trial: Trial, values: Arguments) -> None:
         return
     launches = [each for each in session.gpu.hazards if each.kind == EmulatorKind.WRONG_DEVICE]
     hazards += map(from_hazard, launches[:1])
-    if is_astray and not launches:
+    if is_on_wrong_gpu and not launches:
         message = "with its tensors on cuda:1 and cuda:0 current, it returns a tensor on cuda:0"
         hazards.append(Fault(Kind.WRONG_DEVICE, message))
 

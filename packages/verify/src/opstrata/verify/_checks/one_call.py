@@ -10,7 +10,7 @@ from opstrata.verify._checks.call import snapshot_of
 from opstrata.verify._emulator import reporting
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._lookup import AnyOp
-from opstrata.verify._oracle.compare import Scrutiny, as_fault
+from opstrata.verify._oracle.compare import Criteria, as_fault
 from opstrata.verify._oracle.rough import expect
 from opstrata.verify._subject import subject_of
 from opstrata.verify._tensors import Arguments, copies_of
@@ -36,5 +36,5 @@ def check_call(op: AnyOp, function: Callable[..., Any], arguments: Arguments) ->
         return str(Fault(Kind.ERROR, f"{type(error).__name__}: {error}"))
     for breach in snapshot.changes():
         return str(as_fault(breach))
-    fault = expectation.judge(subject.results(returned, copies), Scrutiny())
+    fault = expectation.judge(subject.results(returned, copies), Criteria())
     return None if fault is None else str(fault)

@@ -16,7 +16,7 @@ from opstrata.emulator import Kind as EmulatorKind
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_kernel_fault
-from opstrata.verify._checks.hollow import MOST_COMPUTED, skipping_huge_work
+from opstrata.verify._checks.huge_tensors import MOST_COMPUTED, skipping_huge_work
 from opstrata.verify._checks.target import usual_gpu
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._errors import in_a_line
@@ -96,14 +96,18 @@ class _Growth:
             raise Invalid("it launches no Triton kernel")
         per_unit = trial.observed.elements / max(case.size(case.along), 1)
         sizes = [size for size in _SAMPLE_SIZES if 2 * size * per_unit <= _MOST_IN_A_SAMPLE]
-        for self._step in (*sizes, case.size(case.along)):
-            cases = [case.resized(**{case.along: n * self._step}) for n in (1, 2)]
+        for step in (*sizes, case.size(case.along)):
+            cases = [case.resized(**{case.along: n * step}) for n in (1, 2)]
             try:
                 calls = [_with_results(trial, each) for each in cases]
             except (Failed, Invalid, NotRun):
                 continue
+            self._step = step
             self._arguments, self._roles = calls[0][0], trial.maker.roles(cases[0])
-            self._first, self._second = (extents_of({**c, "": dict(r)}) for c, r in calls)
+            # The results go under the empty name, which no parameter can have.
+            self._first, self._second = (
+                extents_of({**arguments, "": dict(results)}) for arguments, results in calls
+            )
             if self._first.keys() == self._second.keys():
                 return
         raise Invalid(f"{case.along} cannot grow")

@@ -23,7 +23,7 @@ _MOST_BYTES_OF_GAPS = 2**28
 
 
 class Poisoning(TorchFunctionMode):
-    """Fills new tensors with the byte `poison`.
+    """A function mode that fills each tensor from `torch.empty` with the byte `poison`.
 
     With `guards` each lies between guard bands, and is listed in `guarded`. The emulator does
     better without: it then knows the true end of the allocation.

@@ -114,11 +114,12 @@ def check_graph(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -> N
     """Capture on one set of values, and replay on another."""
     target, scalars = trial.target, _scalars(call.arguments)
     # A graph keeps the numbers that it was captured with.
-    *_, later = (
+    replayable = [
         each
         for each in _successors(trial, case, call)
         if each is case or _scalars(trial.expect(each)[0]) == scalars
-    )
+    ]
+    later = replayable[-1]
     call.refill(trial.expect(case)[0])
     try:
         with torch.no_grad(), capturing(target.device) as graph:

@@ -50,12 +50,8 @@ class Target:
         host_paths: Collection[str] = (),
         default_device: torch.device | None = None,
     ) -> None:
-        self.subject, self.kernel, self.device, self.host_paths = (
-            subject,
-            kernel,
-            device,
-            host_paths,
-        )
+        self.subject, self.kernel = subject, kernel
+        self.device, self.host_paths = device, host_paths
         self.has_launched = False
         self.most_configs = 0
         self.session: _emulator.Session | None = None

@@ -18,7 +18,7 @@ from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.values import ORDINARY, refilled, special_in
-from opstrata.verify._oracle.compare import Scrutiny
+from opstrata.verify._oracle.compare import Criteria
 from opstrata.verify._oracle.nonfinite import lost_nan, well_defined
 from opstrata.verify._oracle.rough import Expectation, RoughExpectation, expect
 from opstrata.verify._tensors import Arguments, Results, copies_of, replaced, tensors_of
@@ -138,6 +138,7 @@ class Trial:
                 self.observed.hazards += self._tf32_dots(call.arguments, session.runs)
 
     def run_and_judge(self, case: Case, call: KernelCall) -> Outcome:
+        """Call the kernel, then judge its values, and then their aliasing and strides."""
         values, expected = self.expect(case)
         try:
             outcome = self.run(call)
@@ -160,31 +161,31 @@ class Trial:
             self.observed.notes.add(RANDOM)
         is_ordinary = all(kind in ORDINARY for _, kind in case.values)
         is_ordinary &= all(layout != "broadcast" for _, layout in case.layouts)
-        scrutiny = Scrutiny(is_ordinary, poison=poison)
+        criteria = Criteria(is_ordinary, poison=poison)
         specials = {special_in(kind) for _, kind in case.values} - {None}
-        if not specials or self.maker.hooks.nonfinite_values() is not None:
-            fault = self._judge_allowing_tf32(values, expected, results, scrutiny)
-        else:
+        if not specials or self.maker.generator.nonfinite_values() is not None:
+            fault = self._judge_allowing_tf32(values, expected, results, criteria)
+        else:  # The op has not said that it takes NaN or infinities, so less is owed.
             clean = self.expect(case.but(values=()))[1].native
             judged = well_defined(expected.native, clean, has_nan="nan" in specials)
-            scrutiny = replace(scrutiny, judged=judged)
-            fault = self._judge_allowing_tf32(values, expected, results, scrutiny)
+            criteria = replace(criteria, judged=judged)
+            fault = self._judge_allowing_tf32(values, expected, results, criteria)
             if fault is None and "nan" in specials and not expected.is_random:
                 fault = self._lost_nan(values, results, expected.native, clean)
         if fault is not None:
             raise Failed(fault)
 
     def _judge_allowing_tf32(
-        self, values: Arguments, expected: Expectation, results: Results, scrutiny: Scrutiny
+        self, values: Arguments, expected: Expectation, results: Results, criteria: Criteria
     ) -> Fault | None:
         """On a CPU products are exact. On a GPU they may be tf32, which is only a hazard."""
-        fault, device = expected.judge(results, scrutiny), self.target.device
+        fault, device = expected.judge(results, criteria), self.target.device
         if fault is None or device.type != "cuda" or not self._is_float32(values):
             return fault
         is_known = any(hazard.kind == Kind.TF32 for hazard in self.observed.hazards)
         if not is_known and not _emulator.is_real_gpu(device):
             return fault
-        if expected.judge(results, replace(scrutiny, allows_tf32=True)) is not None:
+        if expected.judge(results, replace(criteria, allows_tf32=True)) is not None:
             return fault
         if not is_known:
             message = f"float32 results are only as exact as tf32 products: {fault.message}"
@@ -210,7 +211,9 @@ class Trial:
 
     def _tf32_dots(self, arguments: Arguments, runs: list[_emulator.KernelRun]) -> Iterator[Fault]:
         for kernel in dict.fromkeys(run.kernel for run in runs):
-            for line in kernel.tf32_dots if self._is_float32(arguments) else ():
+            if not self._is_float32(arguments):
+                return
+            for line in kernel.tf32_dots:
                 where = spell_place(line.file, line.line)
                 message = (
                     "tl.dot cuts float32 operands to tf32, which has 10 fraction bits; "

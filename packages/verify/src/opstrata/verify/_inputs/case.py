@@ -88,7 +88,7 @@ class Case:
 
     @property
     def intricacy(self) -> int:
-        """A change to one argument says more about a bug than a change to all."""
+        """Orders failures, the lowest first. A change to all tensors counts more than to one."""
         return 2 * self.deviations + sum(name == ALL for name, _ in (*self.layouts, *self.values))
 
     @property
@@ -105,18 +105,23 @@ class Case:
         return int(dict(self.sizes)[key])
 
     def resized(self, /, **sizes: int) -> "Case":
+        """A copy with these sizes."""
         return replace(self, sizes=tuple({**dict(self.sizes), **sizes}.items()))
 
     def opting(self, /, **options: Any) -> "Case":
+        """A copy with these values of the arguments that are not tensors."""
         return replace(self, options=tuple({**dict(self.options), **options}.items()))
 
     def laid_out(self, path: str, layout: str) -> "Case":
+        """A copy in which this tensor has one of LAYOUTS."""
         return replace(self, layouts=(*self.layouts, (path, layout)))
 
     def holding(self, path: str, kind: str) -> "Case":
+        """A copy in which this tensor holds values of one of FLOAT_KINDS or INTEGER_KINDS."""
         return replace(self, values=(*self.values, (path, kind)))
 
     def but(self, **changes: Any) -> "Case":
+        """A copy with these fields replaced."""
         return replace(self, **changes)
 
 

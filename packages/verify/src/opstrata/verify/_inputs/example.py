@@ -156,8 +156,10 @@ class ExampleInputs(InputGenerator):
         if is_frozen or has_pattern(tensor) or (is_same_shape and not self._redraws):
             return copy_of(tensor[tuple(map(slice, shape))])
         pool = bits(tensor).flatten()
-        if is_number_type(tensor.dtype) and (is_number := ~tensor.float().isnan().flatten()).any():
-            pool = pool[is_number]
+        if is_number_type(tensor.dtype):
+            is_number = ~tensor.float().isnan().flatten()
+            if is_number.any():
+                pool = pool[is_number]
         drawn = pool[torch.randint(len(pool), shape, generator=self.rng)].view(tensor.dtype)
         return tensor.new_empty_strided(shape, dense_strides(shape, order_of(tensor))).copy_(drawn)
 

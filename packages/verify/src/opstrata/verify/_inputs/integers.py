@@ -123,19 +123,23 @@ def _hard_range(values: Tensor, role: Range, top: int | None, kind: str) -> Tens
     if kind == "repeated":
         return values[:1].expand(values.shape).contiguous() if role.may_repeat else values
     # With no limit known, only what lies among the given values is sure to be valid.
-    least, most = (0, top) if top is not None else (min(int(values.min()), 0), int(values.max()))
-    wanted = {"zero": [0], "one": [1], "last": [most]}.get(kind) or _edges(kind, most)
+    if top is None:
+        least, most = min(int(values.min()), 0), int(values.max())
+    else:
+        least, most = 0, top
+    wanted = _edges(kind, most) if kind in _EDGES else [{"zero": 0, "one": 1, "last": most}[kind]]
     wanted = [value for value in wanted if least <= value <= most]
     hard = values.contiguous().clone()
     if role.may_repeat and (role.is_length or values.ndim == 1):
         places = hard.view(-1) if len(wanted) > 1 else hard.view(-1)[::2]
-        for index in range(min(len(places), 64) if wanted else 0):
-            places[index] = wanted[index % len(wanted)]
+        if wanted:
+            for index in range(min(len(places), 64)):
+                places[index] = wanted[index % len(wanted)]
     else:
         for row, value in zip(range(len(hard)), wanted, strict=False):
             _swap_in(hard, row, value, role.may_repeat)
-    if top is None:
-        hard = hard if role.may_repeat and kind == "last" else _no_larger(hard, values, role)
+    if top is None and not (role.may_repeat and kind == "last"):
+        hard = _no_larger(hard, values, role)
     return hard.sort().values if is_sorted(values) else hard
 
 

@@ -46,6 +46,8 @@ def _far(shape: Sequence[int], reach: int = INT32_RANGE) -> Strides:
 
 
 class _Layout(NamedTuple):
+    """One way to lay a tensor out, and the least rank and number of rows that it needs."""
+
     least_rank: int
     least_rows: int
     strides: Callable[[Sequence[int]], Strides] | None  # None keeps the tensor's own.

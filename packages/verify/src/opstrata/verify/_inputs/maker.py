@@ -36,7 +36,7 @@ class CallMaker:
 
     Args:
         subject: What is called.
-        generator: Given a case's draw, makes a fresh generator whose seed is `seed` plus that.
+        make_generator: Given a case's draw, makes a fresh one whose seed is `seed` plus that.
         shapes: The standard shapes.
         signature: The format to make, if the kernel names formats.
         seed: For the random values.
@@ -46,24 +46,24 @@ class CallMaker:
     def __init__(
         self,
         subject: Subject,
-        generator: Callable[[int], InputGenerator],
+        make_generator: Callable[[int], InputGenerator],
         shapes: Sequence[Mapping[str, Any]],
         signature: FormatSignature | None,
         seed: int,
         assumptions: Assumptions,
     ) -> None:
         self.subject, self.shapes, self.seed, self.assumptions = subject, shapes, seed, assumptions
-        self._generator, self._signature = generator, signature
+        self._make_generator, self._signature = make_generator, signature
         self._roles: dict[str, IntegerRoles] = {}
 
     @functools.cached_property
-    def hooks(self) -> InputGenerator:
-        """A generator to ask what it declares."""
-        return self._generator(0)
+    def generator(self) -> InputGenerator:
+        """The generator of the first draw, for what it declares, such as its size limits."""
+        return self._make_generator(0)
 
     def standard(self, index: int) -> Case:
         """That shape, with the integers that `generate` has defaults for."""
-        parameters = inspect.signature(self.hooks.generate).parameters.values()
+        parameters = inspect.signature(self.generator.generate).parameters.values()
         shape = {**self.shapes[index]}
         shape |= {each.name: each.default for each in parameters if each.name not in shape}
         return Case(tuple((k, v) for k, v in shape.items() if type(v) is int), shape=index)
@@ -75,7 +75,7 @@ class CallMaker:
             Exception: Whatever the generator raises, or Invalid for values that do not suit.
         """
         shape = {**self.shapes[case.shape], **dict(case.sizes)}
-        generated = self.subject.bind(self._generator(case.draw).generate(**shape))
+        generated = self.subject.bind(self._make_generator(case.draw).generate(**shape))
         arguments = self.subject.bind({**self._in_format(generated), **dict(case.options)})
         for name, kind in case.values:
             if kind == STALE:
@@ -107,25 +107,31 @@ class CallMaker:
 
     def layouts(self, case: Case, arguments: Arguments) -> dict[str, str]:
         """By path, those of the case's layouts that suit the tensor and are not assumed away."""
-        return {
-            path: layout
-            for name, layout in case.layouts
-            for path, tensor in tensors_of(arguments).items()
-            if name in (ALL, path)
-            and suits(layout, tensor)
-            and is_permitted(layout, path, tensor, self.assumptions)
-        }
+        layouts = {}
+        for name, layout in case.layouts:
+            for path, tensor in tensors_of(arguments).items():
+                if name not in (ALL, path) or not suits(layout, tensor):
+                    continue
+                if is_permitted(layout, path, tensor, self.assumptions):
+                    layouts[path] = layout
+        return layouts
 
     def guesses(self) -> list[str]:
         """What an example left open, in words."""
-        return list(self.hooks.structure.guesses()) if isinstance(self.hooks, ExampleInputs) else []
+        return (
+            list(self.generator.structure.guesses())
+            if isinstance(self.generator, ExampleInputs)
+            else []
+        )
 
     def is_fixed(self, path: str) -> bool:
-        return parameter_of(path) in self.hooks.fixed_arguments()
+        return parameter_of(path) in self.generator.fixed_arguments()
 
     def read_floats(self, arguments: Arguments) -> list[str]:
         """The float tensors, less those that are only there to be written."""
-        outputs = self.hooks.structure.outputs if isinstance(self.hooks, ExampleInputs) else ()
+        outputs = (
+            self.generator.structure.outputs if isinstance(self.generator, ExampleInputs) else ()
+        )
         tensors = tensors_of(arguments)
         return [p for p, t in tensors.items() if is_number_type(t.dtype) and p not in outputs]
 
@@ -140,7 +146,7 @@ class CallMaker:
 
     def may_be_stale(self, path: str) -> bool:
         """Whether NaN may go into what is ignored of it. A generator can rule that out."""
-        declared = self.hooks.nonfinite_values()
+        declared = self.generator.nonfinite_values()
         return declared is None or any(map(math.isnan, declared.get(parameter_of(path), ())))
 
     def _with_hard_floats(
@@ -186,9 +192,10 @@ def without_nan(arguments: Arguments, seed: int) -> dict[str, Any]:
     """With numbers in the unused slots of a cache, so that any slot may be used."""
 
     def filled(_: str, tensor: Tensor) -> Tensor:
-        if not is_number_type(tensor.dtype) or not (is_nan := tensor.float().isnan()).any():
+        if not is_number_type(tensor.dtype):
             return tensor
-        return refilled(tensor, is_nan, seed)
+        is_nan = tensor.float().isnan()
+        return refilled(tensor, is_nan, seed) if is_nan.any() else tensor
 
     return map_tensors(filled, arguments)
 

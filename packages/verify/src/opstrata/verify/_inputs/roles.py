@@ -25,7 +25,7 @@ Product = tuple[Extent, ...]
 
 @dataclass(frozen=True)
 class Range:
-    """Indices or lengths.
+    """The values that a tensor of indices or lengths may take.
 
     Attributes:
         limits: The products of sizes that they may be held below. Several can fit one call, and

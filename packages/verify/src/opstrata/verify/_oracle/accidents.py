@@ -28,7 +28,10 @@ _MOST_OPS = 50_000
 
 
 class Accidents(_torch.DispatchMode):
-    """Watches one run of a reference. A run of very many ops raises OverBudget.
+    """A dispatch mode that notes what one run of a reference may do by accident.
+
+    That is to count an index from the end, to broadcast, or to write to an element twice. A run of
+    very many ops raises OverBudget.
 
     Args:
         redirects: Send each negative element of an index tensor to row 0, and not round to the
@@ -69,8 +72,9 @@ class Accidents(_torch.DispatchMode):
         elif name in _ACCUMULATING:
             self.accumulates = True
         elif name in ("scatter", "index_copy") and isinstance(args[3], Tensor):
-            ordered = args[2].sort(args[1] if name == "scatter" else 0).values
-            if ordered.ndim and (ordered.diff(dim=args[1] if name == "scatter" else 0) == 0).any():
+            dim = args[1] if name == "scatter" else 0
+            ordered = args[2].sort(dim).values
+            if ordered.ndim and (ordered.diff(dim=dim) == 0).any():
                 self.overwrites = True
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and (torch.Tag.pointwise in func.tags or name == "copy"):
@@ -79,7 +83,9 @@ class Accidents(_torch.DispatchMode):
 
     def _note_broadcasts(self, operands: list[Tensor], result: Tensor) -> None:
         place = _place_in_reference() if len(operands) > 1 else None
-        for number, operand in enumerate(operands if place else ()):
+        if place is None:
+            return
+        for number, operand in enumerate(operands):
             for dim in range(-operand.ndim, 0):
                 if operand.shape[dim] > 1:
                     self.matched.add((place, number, dim))
@@ -142,13 +148,13 @@ def broadcasts_by_accident(subject: Subject, usual: Arguments, other: Arguments)
 
 def asks_for_rank(subject: Subject, arguments: Arguments) -> bool:
     """Whether the reference reads `ndim`, and so takes another rank on purpose if it takes one."""
-    calls = _Calls()
+    calls = _FunctionRecorder()
     with calls:
         watched_results(subject, arguments)
     return not calls.seen.isdisjoint([Tensor.dim, Tensor.ndimension, Tensor.ndim.__get__])  # type: ignore[attr-defined]
 
 
-class _Calls(TorchFunctionMode):
+class _FunctionRecorder(TorchFunctionMode):
     """Lists the torch functions that the reference itself calls."""
 
     def __init__(self) -> None:

@@ -1,4 +1,8 @@
-"""How far from its exact values one output of a right kernel may be."""
+"""How far from its exact values one output of a right kernel may be.
+
+A float's bound is half an ulp, plus some slack for the arithmetic, plus its swing. The swing of an
+element is the furthest that replays with rounding noise have moved it from its exact value.
+"""
 
 import math
 
@@ -6,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opstrata.verify._findings import Fault, Kind
-from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Scrutiny, distance, first_wrong, ulp
+from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, distance, first_wrong, ulp
 from opstrata.verify._oracle.noise import GAIN, unit
 from opstrata.verify._tensors import first_index
 
@@ -35,7 +39,7 @@ class _Swings:
 
 
 class IntegerBounds:
-    """For an output of integers or booleans. `native` is the reference's own."""
+    """The bounds of an output of integers or booleans. `native` is the reference's own."""
 
     def __init__(self, name: str, native: Tensor, exact: Tensor) -> None:
         self.name, self.native = name, native
@@ -46,12 +50,12 @@ class IntegerBounds:
 
     def widen(self, noisy: Tensor, everywhere: bool) -> None:
         noisy = noisy.double()
-        if self._is_selection and _is_no_choice(noisy).any():
+        if self._is_selection and _is_repeated_or_negative(noisy).any():
             self._is_selection = False
         if not everywhere:
             self._swings.add(distance(noisy, self._exact))
 
-    def judge(self, got: Tensor, scrutiny: Scrutiny) -> Fault | None:
+    def judge(self, got: Tensor, criteria: Criteria) -> Fault | None:
         swing, value = self._swings.widest, got.double()
         # An index that noise moves by more than one is a tie, which may fall any way.
         bound = swing.masked_fill(swing > 1, math.inf)
@@ -59,13 +63,13 @@ class IntegerBounds:
         if self._swings.count:
             bad &= (value - self._exact).abs() > bound
             if self._is_selection:
-                bad |= _is_no_choice(value) & (swing > 0)
-        bad = scrutiny.among_judged(self.name, bad)
-        return first_wrong(self.name, got, self._exact, bound, bad, scrutiny) if bad.any() else None
+                bad |= _is_repeated_or_negative(value) & (swing > 0)
+        bad = criteria.among_judged(self.name, bad)
+        return first_wrong(self.name, got, self._exact, bound, bad, criteria) if bad.any() else None
 
 
 class FloatBounds:
-    """For an output of floats.
+    """The bounds of an output of floats, and the tests of its errors' size and bias.
 
     Args:
         name: The output's path.
@@ -98,34 +102,36 @@ class FloatBounds:
         self._cap = NARROW_ROUNDINGS * min(unit(self._dtype), unit(narrow)) * largest
 
     def widen(self, noisy: Tensor, everywhere: bool) -> None:
+        """Take in one noisy replay. With `everywhere`, each op in it rounded to `narrow`."""
         swings = self._all_narrow if everywhere else self._as_written
         swings.add(distance(self._comparable(noisy), self._exact))
 
-    def judge(self, got: Tensor, scrutiny: Scrutiny) -> Fault | None:
+    def judge(self, got: Tensor, criteria: Criteria) -> Fault | None:
+        """The first element over its bound, or else a bias, or else too large an RMS error."""
         value, native, exact = self._comparable(got), self._comparable(self.native), self._exact
         swing = self._as_written.widest.maximum(self._all_narrow.widest.minimum(self._cap))
         bound = (self._ulp / 2 + self._slack + swing).where(~self._is_infinite & ~exact.isnan(), 0)
         error = distance(value, exact)
         bad = (error > bound) | (value.isnan() & ~exact.isnan())
-        has_statistics = scrutiny.is_ordinary and self._as_written.count > 0
+        has_statistics = criteria.is_ordinary and self._as_written.count > 0
         if not has_statistics and not bad.any():
             return None
 
         # Where the reference itself overflows or underflows, either answer will do.
         own_error = distance(native, exact)
-        is_astray = (own_error > bound) | (native.isnan() != exact.isnan())
+        is_native_off = (own_error > bound) | (native.isnan() != exact.isnan())
         is_between = error.maximum(distance(value, native)) <= own_error + bound
-        is_excused = (is_between & ~value.isnan()) | ~_is_finite(self.native) | exact.isnan()
-        bad = scrutiny.among_judged(self.name, bad & ~(is_astray & is_excused))
+        is_tolerated = (is_between & ~value.isnan()) | ~_is_finite(self.native) | exact.isnan()
+        bad = criteria.among_judged(self.name, bad & ~(is_native_off & is_tolerated))
         if bad.any():
             shown = exact.where(~self._is_infinite, exact * math.inf)
-            return first_wrong(self.name, got, shown, bound, bad, scrutiny)
+            return first_wrong(self.name, got, shown, bound, bad, criteria)
 
-        sound = ~is_astray & exact.isfinite() & _is_finite(got) & _is_finite(self.native)
-        sound = scrutiny.among_judged(self.name, sound)
-        if not has_statistics or sound.sum() < _FEWEST_FOR_STATISTICS:
+        usable = ~is_native_off & exact.isfinite() & _is_finite(got) & _is_finite(self.native)
+        usable = criteria.among_judged(self.name, usable)
+        if not has_statistics or usable.sum() < _FEWEST_FOR_STATISTICS:
             return None
-        return self._bias(value, native, sound) or self._imprecision(error, own_error, sound)
+        return self._bias(value, native, usable) or self._imprecision(error, own_error, usable)
 
     def _comparable(self, values: Tensor) -> Tensor:
         """As float64, with all that overflows the dtype at the first step past its range."""
@@ -135,19 +141,19 @@ class FloatBounds:
         limit = 2.0 ** min(math.frexp(torch.finfo(self._dtype).max)[1], 500)
         return values.clamp(-limit, limit)
 
-    def _imprecision(self, error: Tensor, own_error: Tensor, sound: Tensor) -> Fault | None:
+    def _imprecision(self, error: Tensor, own_error: Tensor, usable: Tensor) -> Fault | None:
         """Each error is within its bound, but together they are larger than rounding makes them."""
         noise = self._as_written.deviation.maximum(self._all_narrow.deviation.minimum(self._cap))
         expected = noise.square() + self._ulp.square() / 12 + (self._slack / 4).square()
         weight = (self._scale + self._ulp).reciprocal().square()
         actual, allowed, own = (
-            float((squares * weight)[sound].clamp(max=1).sum())
+            float((squares * weight)[usable].clamp(max=1).sum())
             for squares in (error.square(), expected, own_error.square())
         )
         ratio = math.sqrt(actual / max(allowed, own, 1e-300))
         if ratio <= _MAX_RMS_RATIO:
             return None
-        at = first_index((error.square() / expected).where(sound, 0) > _MAX_RMS_RATIO**2)
+        at = first_index((error.square() / expected).where(usable, 0) > _MAX_RMS_RATIO**2)
         message = (
             f"the errors of {self.name} are {ratio:.1f} times what rounding explains, first at "
             f"{self.name}{list(at)}, which is {float(error[at]):.3g} from "
@@ -155,10 +161,10 @@ class FloatBounds:
         )
         return Fault(Kind.IMPRECISE, message, element=(self.name, at))
 
-    def _bias(self, value: Tensor, native: Tensor, sound: Tensor) -> Fault | None:
+    def _bias(self, value: Tensor, native: Tensor, usable: Tensor) -> Fault | None:
         """The errors lean one way, as they do when a kernel truncates."""
         # Values that agree, as in a constant row, err together and prove nothing.
-        if self._truncates or self._exact[sound][:4096].unique().numel() < _FEWEST_FOR_STATISTICS:
+        if self._truncates or self._exact[usable][:4096].unique().numel() < _FEWEST_FOR_STATISTICS:
             return None
         spacing = self._ulp + self._as_written.deviation
         for direction, if_positive, if_negative in (
@@ -166,16 +172,16 @@ class FloatBounds:
             (1, "upward", "downward"),
         ):
             error, own_error = (
-                ((each - self._exact) * direction / spacing).where(sound, 0).clamp(-2, 2)
+                ((each - self._exact) * direction / spacing).where(usable, 0).clamp(-2, 2)
                 for each in (value, native)
             )
-            bias, own_bias = (float(each.sum() / sound.sum()) for each in (error, own_error))
+            bias, own_bias = (float(each.sum() / usable.sum()) for each in (error, own_error))
             if min(abs(bias), abs(bias - own_bias)) < _MAX_BIAS_ULP:
                 continue
-            if not _is_significant(error * math.copysign(1, bias), sound):
+            if not _is_significant(error * math.copysign(1, bias), usable):
                 continue
             nearest = self._exact.to(self._dtype).double()
-            at = first_index(sound & (value != nearest))
+            at = first_index(usable & (value != nearest))
             message = (
                 f"{self.name} errs {if_positive if bias > 0 else if_negative} by {abs(bias):.2f} "
                 f"ulp on average; {self.name}{list(at)} is {float(value[at]):.9g}, and the value "
@@ -185,7 +191,7 @@ class FloatBounds:
         return None
 
 
-def _is_significant(error: Tensor, sound: Tensor) -> bool:
+def _is_significant(error: Tensor, usable: Tensor) -> bool:
     """Whether errors, in ulp, are positive on average by more than chance.
 
     A row shares its statistics' errors, so rows are the samples, unless hardly any value errs the
@@ -194,10 +200,10 @@ def _is_significant(error: Tensor, sound: Tensor) -> bool:
     rows = error.reshape(-1, error.shape[-1] if error.ndim > 1 else 1).mean(-1)
     if len(rows) >= 24 and abs(rows.mean()) > 6 * rows.std() / len(rows) ** 0.5:
         return True
-    return bool(((error[sound] > -0.02) & (error[sound] < 1.02)).double().mean() > 0.99)
+    return bool(((error[usable] > -0.02) & (error[usable] < 1.02)).double().mean() > 0.99)
 
 
-def _is_no_choice(indices: Tensor) -> Tensor:
+def _is_repeated_or_negative(indices: Tensor) -> Tensor:
     """Marks each index that is negative, or equals an earlier one of its row."""
     ordered, order = indices.sort(stable=True)
     is_repeat = torch.zeros_like(indices, dtype=torch.bool)

@@ -20,7 +20,7 @@ LEAST_ROUGH_ERROR = 2.0**-13
 
 
 @dataclass(frozen=True)
-class Scrutiny:
+class Criteria:
     """How to look at one call's results.
 
     Attributes:
@@ -83,8 +83,9 @@ def rough_excess(
     """Each error as a multiple of a bound that needs no replay, and that bound."""
     got, wanted = _as_numbers(got), _as_numbers(wanted)
     dtype = wanted.dtype
-    if not dtype.is_floating_point:
-        return (got != wanted) * 2.0, torch.zeros((), device=got.device).expand(got.shape)
+    if not dtype.is_floating_point:  # Integers must be equal, and any excess above 1 fails.
+        excess = 2.0 * (got != wanted).float()
+        return excess, torch.zeros((), device=got.device).expand(got.shape)
     working = torch.float64 if dtype == torch.float64 else torch.float32
     got, wanted = got.to(working), wanted.to(working)
     size = wanted.nan_to_num(0, 0, 0).abs_()
@@ -101,17 +102,17 @@ def roughly(
     name: str,
     got: Tensor,
     wanted: Tensor,
-    scrutiny: Scrutiny,
+    criteria: Criteria,
     least_error: float = LEAST_ROUGH_ERROR,
 ) -> Fault | None:
     """The first element that is over the bound of `rough_excess`."""
     if not got.numel():
         return None
     excess, bound = rough_excess(got, wanted, least_error)
-    bad = excess > 1 if wanted.is_complex() else scrutiny.among_judged(name, excess > 1)
+    bad = excess > 1 if wanted.is_complex() else criteria.among_judged(name, excess > 1)
     if not bad.any():
         return None
-    return first_wrong(name, _as_numbers(got), _as_numbers(wanted), bound, bad, scrutiny)
+    return first_wrong(name, _as_numbers(got), _as_numbers(wanted), bound, bad, criteria)
 
 
 def _as_numbers(tensor: Tensor) -> Tensor:
@@ -132,13 +133,13 @@ def distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 def first_wrong(
-    name: str, got: Tensor, wanted: Tensor, bound: Tensor, bad: Tensor, scrutiny: Scrutiny
+    name: str, got: Tensor, wanted: Tensor, bound: Tensor, bad: Tensor, criteria: Criteria
 ) -> Fault:
     """The fault at the first of the `bad` elements."""
     at = first_index(bad)
     count = f"({int(bad.sum())} of {bad.numel()} elements are wrong)"
     element_bytes = got[at].reshape(1).view(torch.uint8)
-    if scrutiny.poison is not None and bool((element_bytes == scrutiny.poison).all()):
+    if criteria.poison is not None and bool((element_bytes == criteria.poison).all()):
         message = f"{name}{list(at)} was never written {count}"
         return Fault(Kind.UNWRITTEN_OUTPUT, message, element=(name, at))
     should_be = f"{float(wanted[at]):.7g}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.bounds import FloatBounds, IntegerBounds
-from opstrata.verify._oracle.compare import Scrutiny, is_plain, mismatch, roughly
+from opstrata.verify._oracle.compare import Criteria, is_plain, mismatch, roughly
 from opstrata.verify._oracle.noise import Precision, RoundingNoise, unit
 from opstrata.verify._oracle.replay import replay
 from opstrata.verify._oracle.tape import Tape
@@ -48,17 +48,19 @@ class ExactExpectation:
         self._narrow = _narrow_dtype(arguments, self.native)
         self._bounds: dict[Precision, _Bounds] = {}
 
-    def judge(self, results: Results, scrutiny: Scrutiny) -> Fault | None:
-        if (fault := mismatch(results, self.native, "the reference")) or self.is_random:
+    def judge(self, results: Results, criteria: Criteria) -> Fault | None:
+        """The first fault in the results. Of random ones, only shapes and dtypes are judged."""
+        fault = mismatch(results, self.native, "the reference")
+        if fault is not None or self.is_random:
             return fault
-        precision = Precision(self._narrow, scrutiny.allows_tf32)
+        precision = Precision(self._narrow, criteria.allows_tf32)
         if precision not in self._bounds:
             self._bounds[precision] = _Bounds(self._tape, self._tensors, self._exact, precision)
         for name, native in self._tensors.items():
             if name in self._exact:
-                fault = self._bounds[precision].judge(name, results[name], scrutiny)
+                fault = self._bounds[precision].judge(name, results[name], criteria)
             else:
-                fault = roughly(name, results[name], native, scrutiny)
+                fault = roughly(name, results[name], native, criteria)
             if fault is not None:
                 return fault
         return None
@@ -93,22 +95,25 @@ class _Bounds:
         self._tape, self._precision = tape, precision
         self._replays = 0
         truncates = precision.has_tf32 or any(step.multiplies_fp8 for step in tape.steps)
-        self._outputs: dict[str, FloatBounds | IntegerBounds] = {
-            name: FloatBounds(name, native[name], value, precision.narrow, truncates)
-            if value.is_floating_point()
-            else IntegerBounds(name, native[name], value)
-            for name, value in exact.items()
-        }
+        self._outputs: dict[str, FloatBounds | IntegerBounds] = {}
+        for name, value in exact.items():
+            own = native[name]
+            if value.is_floating_point():
+                self._outputs[name] = FloatBounds(name, own, value, precision.narrow, truncates)
+            else:
+                self._outputs[name] = IntegerBounds(name, own, value)
 
-    def judge(self, name: str, got: Tensor, scrutiny: Scrutiny) -> Fault | None:
+    def judge(self, name: str, got: Tensor, criteria: Criteria) -> Fault | None:
+        """Add noisy replays until the result passes, or there are no more to add."""
         fault = None
-        for count in _REPLAYS if len(self._tape.steps) < _LONG_TAPE else _REPLAYS[:3]:
+        counts = _REPLAYS if len(self._tape.steps) < _LONG_TAPE else _REPLAYS[:3]
+        for count in counts:
             while self._replays < count:
                 self._replays += 1
                 self._widen(everywhere=False)
                 if self._precision.narrow.itemsize == 2:
                     self._widen(everywhere=True)
-            fault = self._outputs[name].judge(got, scrutiny)
+            fault = self._outputs[name].judge(got, criteria)
             if fault is None:
                 break
         return fault

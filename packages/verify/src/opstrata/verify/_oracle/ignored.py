@@ -35,12 +35,12 @@ def ignored_elements(subject: Subject, arguments: Arguments) -> dict[str, Tensor
         return {}
     inputs = {p: t for p, t in tensors_of(arguments).items() if is_number_type(t.dtype)}
     # What an in-place op leaves as it was does not count as a result.
-    counted = {
-        path: bits(result) != bits(inputs[path])
-        if path in inputs and result.shape == inputs[path].shape
-        else torch.ones(result.shape, dtype=torch.bool)
-        for path, result in results.items()
-    }
+    counted = {}
+    for path, result in results.items():
+        if path in inputs and result.shape == inputs[path].shape:
+            counted[path] = bits(result) != bits(inputs[path])
+        else:
+            counted[path] = torch.ones(result.shape, dtype=torch.bool)
     try:
         gradients = _nan_gradients(tape, results, counted)
     except (RuntimeError, NotImplementedError):  # An op has no derivative.
@@ -108,9 +108,9 @@ def _changes_nothing(
     subject: Subject, arguments: Arguments, path: str, mask: Tensor, results: dict[str, Tensor]
 ) -> bool:
     """The proof: run the reference with NaN there. NaN may stay where it was put."""
-    spoilt = replaced(arguments, {path: with_nan(tensors_of(arguments)[path], mask)})
+    with_nans = replaced(arguments, {path: with_nan(tensors_of(arguments)[path], mask)})
     try:
-        new = tensors_of(subject.reference_results(spoilt))
+        new = tensors_of(subject.reference_results(with_nans))
     except Exception:
         return False
     for name, old in results.items():

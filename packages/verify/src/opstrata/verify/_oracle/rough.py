@@ -10,7 +10,7 @@ from torch import Tensor
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import (
     LEAST_ROUGH_ERROR,
-    Scrutiny,
+    Criteria,
     mismatch,
     rough_excess,
     roughly,
@@ -36,7 +36,9 @@ _CHUNK = 2**18
 
 
 class RoughExpectation:
-    """Compares each element with `native`, to a few roundings of its row's largest.
+    """What is right for a call that has no float64 replay.
+
+    Each element is compared with `native`, to a few roundings of its row's largest.
 
     If there is a reference and the rows prove independent, the end rows and the worst ones are then
     judged exactly, as a small call. The attributes are those of `ExactExpectation`.
@@ -49,11 +51,12 @@ class RoughExpectation:
         self._subject = subject
         self._tensors = {n: t for n, t in tensors_of(native).items() if t.numel()}
 
-    def judge(self, results: Results, scrutiny: Scrutiny) -> Fault | None:
+    def judge(self, results: Results, criteria: Criteria) -> Fault | None:
         source = "the plain layout" if self._subject.reference is None else "the reference"
-        if (fault := mismatch(results, self.native, source)) or self.is_random:
+        fault = mismatch(results, self.native, source)
+        if fault is not None or self.is_random:
             return fault
-        least_error = self._least_error(scrutiny)
+        least_error = self._least_error(criteria)
         worst = {
             name: _worst_in_rows(results[name], native, least_error)
             for name, native in self._tensors.items()
@@ -63,30 +66,29 @@ class RoughExpectation:
             picked = excess.topk(min(6, len(excess))).indices.tolist()
             rows = torch.tensor(sorted({0, len(excess) - 1, *picked}), device=excess.device)
             if (sample := self._sample(rows, len(excess))) is not None:
-                return self._judge_rows(sample, rows, results, scrutiny)
+                return self._judge_rows(sample, rows, results, criteria)
         for name, excess in worst.items():
             if excess.max() > 1:
-                if fault := roughly(
-                    name, results[name], self._tensors[name], scrutiny, least_error
-                ):
+                fault = roughly(name, results[name], self._tensors[name], criteria, least_error)
+                if fault is not None:
                     return fault
         return None
 
-    def _least_error(self, scrutiny: Scrutiny) -> float:
-        if scrutiny.allows_tf32:
+    def _least_error(self, criteria: Criteria) -> float:
+        if criteria.allows_tf32:
             return GAIN * TF32_ERROR
         if sum(is_fp8(tensor.dtype) for tensor in tensors_of(self.arguments).values()) > 1:
             return GAIN * HOPPER_FP8_ERROR
         return LEAST_ROUGH_ERROR
 
     def _judge_rows(
-        self, sample: ExactExpectation, rows: Tensor, results: Results, scrutiny: Scrutiny
+        self, sample: ExactExpectation, rows: Tensor, results: Results, criteria: Criteria
     ) -> Fault | None:
         taken = replaced(results, {name: _rows(results[name], rows) for name in self._tensors})
-        if scrutiny.judged is not None:
-            judged = {name: _rows(scrutiny.judged[name], rows) for name in self._tensors}
-            scrutiny = replace(scrutiny, judged=judged)
-        fault = sample.judge(taken, scrutiny)
+        if criteria.judged is not None:
+            judged = {name: _rows(criteria.judged[name], rows) for name in self._tensors}
+            criteria = replace(criteria, judged=judged)
+        fault = sample.judge(taken, criteria)
         if fault is None:
             return None
         element = fault.element

@@ -16,7 +16,7 @@ _SIZES_TO_TRY = (1, 8, 65, 257, 1100, 4201, 17001, 66001)
 
 
 class Baseline:
-    """Where a kernel is at home.
+    """The small, valid cases of one dtype and format, from which the hard ones are derived.
 
     Attributes:
         standard: The valid standard shapes, shrunk if they are too large to check.
@@ -45,7 +45,7 @@ class Baseline:
         self.unvaried: list[str] = []
         if not sizes.is_served(self.aligned):
             self.depart_from(self.aligned)
-            self.aligned = next(filter(sizes.is_served, self._elsewhere()), self.aligned)
+            self.aligned = next(filter(sizes.is_served, self._other_starting_cases()), self.aligned)
         self.depart_from(self._uneven(self.aligned))
 
     def depart_from(self, base: Case) -> None:
@@ -90,8 +90,8 @@ class Baseline:
         nontrivial = sum(size > 1 for _, size in case.sizes)
         return self.sizes.is_served(case), tensors, nontrivial, -(self.sizes.elements(case) or 0)
 
-    def _elsewhere(self) -> Iterator[Case]:
-        """Where a specialised kernel may be at home: at another option, or at another size."""
+    def _other_starting_cases(self) -> Iterator[Case]:
+        """Cases that a specialised kernel may take: at another option, or at another size."""
         yield from self.standard
         for name, pairs in self.options.items():
             yield from (home.opting(**{name: value}) for home, value in pairs)
@@ -115,7 +115,9 @@ class Baseline:
         subject, found = self.maker.subject, {}
         if subject.reference is None:
             return {}
-        for name, values in options.candidates(subject, self.maker.hooks, self.arguments).items():
+        for name, values in options.candidates(
+            subject, self.maker.generator, self.arguments
+        ).items():
             pairs = list(self._valid_values(name, values))
             if pairs and subject.op is None and not any(self._matters(name, *p) for p in pairs):
                 self.unvaried.append(name)  # It may mean something that the reference leaves out.
@@ -125,7 +127,7 @@ class Baseline:
 
     def _valid_values(self, name: str, values: list[Any]) -> Iterator[tuple[Case, Any]]:
         subject, nonsense = self.maker.subject, None
-        if options.is_free_text(subject, self.maker.hooks, name, self.arguments[name]):
+        if options.is_free_text(subject, self.maker.generator, name, self.arguments[name]):
             nonsense = self.sizes.results(self.base.opting(**{name: options.NONSENSE}))
         for value in values:
             if nonsense is not None and value not in options.likely_words(subject):

@@ -25,7 +25,9 @@ _FOR_GROWN_SIZES = ("last", "below-edges", "edges", "above-edges")
 
 
 class Contents:
-    """With no reference there are none, since nothing could say which values are valid.
+    """Lists the cases with hard floats, hard integers, NaN and infinities.
+
+    With no reference there are none, since nothing could say which values are valid.
 
     Attributes:
         signed: The float tensors that may take any value.
@@ -72,7 +74,7 @@ class Contents:
         for path, kind in self._nonfinite_kinds():
             if patterns is None or kind.endswith(tuple(patterns)):
                 yield home.holding(path, kind)
-        if patterns is None and self._maker.hooks.nonfinite_values() is None:
+        if patterns is None and self._maker.generator.nonfinite_values() is None:
             yield from self._empty_rows_together(home)
 
     def _empty_rows_together(self, home: Case) -> Iterator[Case]:
@@ -86,7 +88,7 @@ class Contents:
                 yield home.but(values=tuple((path, "-inf-row") for path in paths))
 
     def _nonfinite_kinds(self) -> Iterator[tuple[str, str]]:
-        declared = self._maker.hooks.nonfinite_values()
+        declared = self._maker.generator.nonfinite_values()
         if declared is None:
             for index, path in enumerate(self.signed):
                 if self._tensors[path].itemsize > 1:

@@ -82,9 +82,10 @@ class ExampleReader:
     def _with_rows_apart(self) -> Structure:
         """A batch of 1, or a square, does not show which dimensions count the first's rows."""
         floats = [p for p, t in self._tensors.items() if t.is_floating_point() and t.ndim]
-        path = next(iter(floats), next((p for p, t in self._tensors.items() if t.ndim), None))
-        if path is None:
+        paths = floats or [p for p, t in self._tensors.items() if t.ndim]
+        if not paths:
             return self._keyed(rows=[])
+        path = paths[0]
         first = self._tensors[path]
         if len(first) != 1 and len(first) not in first.shape[1:]:
             return self._keyed(rows=[])
@@ -133,9 +134,14 @@ class ExampleReader:
         """Offsets are one more than the lengths that go with them."""
         ties = {}
         for group in self._roles.segments:
-            keys = {form == Form.OFFSETS: structure.keys[p, 0] for p, form in group.forms.items()}
-            if len(keys) == 2:
-                ties[keys[True]] = Tie(keys[False], offset=1)
+            offsets_key = lengths_key = None
+            for path, form in group.forms.items():
+                if form == Form.OFFSETS:
+                    offsets_key = structure.keys[path, 0]
+                else:
+                    lengths_key = structure.keys[path, 0]
+            if offsets_key is not None and lengths_key is not None:
+                ties[offsets_key] = Tie(lengths_key, offset=1)
         return ties
 
     def _size_arguments(self, structure: Structure) -> dict[str, tuple[str, ...]]:
@@ -172,13 +178,13 @@ class ExampleReader:
         unknown = [*roles.frozen, *(p for p, role in roles.ranges.items() if not role.limits)]
         unknown += [group.path for group in roles.segments if group.total is None]
         largest = max((int(self._tensors[path].max()) for path in unknown), default=-1)
-        is_in_the_dark = bool(roles.frozen) or any(
+        has_unknown_limits = bool(roles.frozen) or any(
             role.has_hidden_limit for role in roles.ranges.values()
         )
         least, most = {}, {}
         indexing = {key for (path, _), key in structure.keys.items() if path in unknown}
         for key, size in structure.sizes.items():
-            if key not in indexing and is_in_the_dark:
+            if key not in indexing and has_unknown_limits:
                 least[key] = size
             elif key not in indexing and largest < size:
                 least[key] = largest + 1

@@ -22,16 +22,16 @@ _WORD = r"[\w-]{1,24}"
 
 
 def candidates(
-    subject: Subject, hooks: InputGenerator, arguments: Arguments
+    subject: Subject, generator: InputGenerator, arguments: Arguments
 ) -> dict[str, list[Any]]:
     """For each option, the values other than the one in `arguments`."""
-    declared, found = hooks.option_values(), {}
+    declared, found = generator.option_values(), {}
     sizes = {size for tensor in tensors_of(arguments).values() for size in tensor.shape}
     for name, parameter in subject.signature.parameters.items():
         value = arguments[name]
         if name in declared:
             values = list(declared[name])
-        elif name in hooks.fixed_arguments():
+        elif name in generator.fixed_arguments():
             continue
         elif parameter.default is parameter.empty and type(value) is int and value in sizes:
             continue  # It may be a size, which only the generator can change.
@@ -47,10 +47,10 @@ def candidates(
     return found
 
 
-def is_free_text(subject: Subject, hooks: InputGenerator, name: str, value: Any) -> bool:
+def is_free_text(subject: Subject, generator: InputGenerator, name: str, value: Any) -> bool:
     """Whether the choices of this option are guesses, which a final `else` would accept."""
     parameter = subject.signature.parameters[name]
-    return name not in hooks.option_values() and str in _types(parameter, value)
+    return name not in generator.option_values() and str in _types(parameter, value)
 
 
 def likely_words(subject: Subject) -> list[str]:

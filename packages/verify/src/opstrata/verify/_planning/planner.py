@@ -32,7 +32,13 @@ _PLAIN_DTYPES = 3
 
 
 class Planner:
-    """Lists the cases. `turn` counts the kernel's dtypes and formats that came before this one."""
+    """Lists the cases of one dtype and format.
+
+    Args:
+        baseline: The small cases to start from.
+        turn: How many of the kernel's dtypes and formats came before this one. The first, with 0,
+            gets every case, and each later one a different sample of them.
+    """
 
     def __init__(self, baseline: Baseline, turn: int) -> None:
         self._baseline, self._turn = baseline, turn
@@ -126,9 +132,8 @@ class Planner:
     def _ranks(self) -> Iterator[Case]:
         """An op promises all that its reference does. A function needs a reference that asks."""
         subject, stacked = self._subject, self._base.but(rank="3d")
-        is_meant = subject.reference is not None and asks_for_rank(
-            subject, self._baseline.arguments
-        )
+        arguments = self._baseline.arguments
+        is_meant = subject.reference is not None and asks_for_rank(subject, arguments)
         if is_meant:
             yield self._baseline.aligned.but(rank="split")
         if (subject.op is None and not is_meant) or not self._is_rowwise(stacked):
@@ -219,8 +224,10 @@ class Planner:
             for path in self._signed[:1]:
                 case = case.holding(path, kind)
             for path, tensor in self._tensors.items():
-                if rng.random() < 0.5 and suits(layout := rng.choice(_LAYOUTS), tensor):
-                    case = case.laid_out(path, layout)
+                if rng.random() < 0.5:
+                    layout = rng.choice(_LAYOUTS)
+                    if suits(layout, tensor):
+                        case = case.laid_out(path, layout)
             yield case.but(draw=draw, grown="mixture")
 
     def _checks(self) -> Iterator[Case]:
@@ -244,7 +251,7 @@ class Planner:
         yield base.but(check=Check.HOST)
         if sizes.tokens is not None:
             yield base.but(check=Check.BINARIES, along=sizes.tokens)
-            if sizes.tokens not in self._maker.hooks.size_limits():
+            if sizes.tokens not in self._maker.generator.size_limits():
                 yield base.but(check=Check.GRID, along=sizes.tokens)
         yield from self._overflows([*homes, moved])
         yield from (base.but(check=check) for check in (Check.GRAPH, Check.COMPILED))
@@ -253,12 +260,14 @@ class Planner:
         """Along the tokens, and along any other size that is not limited and counts rows."""
         if self._maker.assumptions.hold(Premise.INT32_OFFSETS):
             return
-        limits = self._maker.hooks.size_limits()
+        limits = self._maker.generator.size_limits()
         for key, _ in self._base.sizes:
-            if key not in limits:
-                for home in homes if key == self._sizes.tokens else homes[:1]:
-                    if key == self._sizes.tokens or self._counts_rows_of_a_table(key):
-                        yield home.but(check=Check.OVERFLOW, along=key)
+            if key in limits:
+                continue
+            if key == self._sizes.tokens:
+                yield from (home.but(check=Check.OVERFLOW, along=key) for home in homes)
+            elif self._counts_rows_of_a_table(key):
+                yield homes[0].but(check=Check.OVERFLOW, along=key)
 
     def _counts_rows_of_a_table(self, key: str) -> bool:
         """Whether it is the first dimension of a cache, of experts, or of what an index picks."""

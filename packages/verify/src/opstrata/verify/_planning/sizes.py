@@ -42,7 +42,7 @@ class Sizes:
 
     def __init__(self, maker: CallMaker, serves: Callable[[Arguments], bool]) -> None:
         self._maker, self._serves = maker, serves
-        self._limits = maker.hooks.size_limits()
+        self._limits = maker.generator.size_limits()
         self._elements: dict[str, int | None] = {}
         self._served: set[str] = set()
         self.latest_error = ""

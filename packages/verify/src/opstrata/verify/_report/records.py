@@ -15,7 +15,7 @@ FUNCTION = "function"  # In place of a kernel's name, for a plain function.
 
 @dataclass(frozen=True)
 class Finding:
-    """What a `Failure` and a `Hazard` have in common. The first lists the attributes."""
+    """What a `Failure` and a `Hazard` have in common. `Failure` lists the attributes."""
 
     op: str
     kernel: str
@@ -49,6 +49,9 @@ class Finding:
 
         It imports the kernel from its module. What cannot be imported, such as a lambda or the
         functions of a running script, is copied into it, and so are the example's tensors.
+
+        Args:
+            path: Where to write it.
 
         Raises:
             ValueError: If this was read from a file, if a function's source cannot be found, or if
@@ -165,6 +168,6 @@ def why_not_checked(results: Sequence[Result]) -> str:
     declined = {reason: count for each in results for reason, count in each.declined.items()}
     reason = unchecked[0] if unchecked else max(declined, key=declined.__getitem__, default="")
     others = sum(each.passed for each in results)
-    return (
-        f"{reason}; it was right in {counted(others, 'case')} that could run" if others else reason
-    )
+    if not others:
+        return reason
+    return f"{reason}; it was right in {counted(others, 'case')} that could run"

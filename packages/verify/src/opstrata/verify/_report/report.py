@@ -68,7 +68,7 @@ class Report:
         return text.details(self.results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON. Raises ValueError if the path cannot be written."""
+        """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
         results = [{**asdict(result), "status": result.status} for result in self.results]
         _files.save(path, "verify", {"ok": self.ok, "results": results})
 

@@ -6,6 +6,7 @@ import builtins
 import functools
 import inspect
 import io
+import math
 import pickle
 import site
 import symtable
@@ -85,14 +86,16 @@ class SourceWriter:
         if value is None or type(value) in (bool, int, str, bytes):
             return repr(value)
         if type(value) is float:
-            return repr(value) if value - value == 0 else f"float({str(value)!r})"
+            return repr(value) if math.isfinite(value) else f"float({str(value)!r})"
         if isinstance(value, torch.dtype):
             return str(value)
         if isinstance(value, _torch.OpOverload):
             return f"torch.ops.{value}"
         if type(value) in (list, tuple):
             members = ", ".join(map(self.expression, value))
-            return f"[{members}]" if type(value) is list else f"({members}{',' if value else ''})"
+            if type(value) is list:
+                return f"[{members}]"
+            return f"({members},)" if value else "()"
         if type(value) is dict:
             pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
             return f"{{{', '.join(pairs)}}}"
@@ -186,6 +189,8 @@ class SourceWriter:
         named: list[Any] = []  # The classes and functions, which a pickle holds by name alone.
 
         class Pickler(pickle.Pickler):
+            """Pickles as usual, and lists in `named` each class and function that it meets."""
+
             def reducer_override(self, each: Any) -> Any:
                 if isinstance(each, type | types.FunctionType):
                     named.append(each)

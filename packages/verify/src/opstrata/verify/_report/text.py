@@ -143,7 +143,9 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
         notes = list(dict.fromkeys(text for each in own for text in each.notes))
         not_run: dict[str, int] = {}
         for each in own:
-            for reason, count in each.declined.items() if each.passed or each.failures else ():
+            if not each.passed and not each.failures:
+                continue
+            for reason, count in each.declined.items():
                 not_run[reason] = not_run.get(reason, 0) + count
         notes += [f"{count} not run: {reason}" for reason, count in not_run.items()]
         if assumes := merged_assumptions(own):

@@ -79,7 +79,8 @@ def _is_refusal(
 
 def _refused(event: Finished, reason: str) -> Finished:
     place = "" if event.fault is None else event.fault.place
-    reason += f" (at {place})" if place else ""
+    if place:
+        reason += f" (at {place})"
     return replace(event, fault=None, skip_reason=reason, is_refused=True, refused_at=place)
 
 
@@ -89,10 +90,11 @@ def _layouts_to_blame(
     """Those of the first tensor that fails on its own, or else of all."""
     arguments = maker.make(case.but(layouts=()))
     layouts, tensors = maker.layouts(case, arguments), tensors_of(arguments)
-    for path, layout in list(layouts.items()) if len(layouts) > 1 else []:
-        if not (yield from passes(case.but(layouts=((path, layout),)))):
-            layouts = {path: layout}
-            break
+    if len(layouts) > 1:
+        for path, layout in list(layouts.items()):
+            if not (yield from passes(case.but(layouts=((path, layout),)))):
+                layouts = {path: layout}
+                break
     if has_raised:  # To a launcher's checks, rows that are far apart are only padded.
         layouts = {path: "padded" if each == "far" else each for path, each in layouts.items()}
     premises = {path: premise_broken_by(layout, tensors[path]) for path, layout in layouts.items()}
@@ -104,7 +106,7 @@ def _layouts_to_blame(
 
 def _nonfinite_values(case: Case, maker: CallMaker) -> list[tuple[str, str]]:
     """The case's NaN and infinities, unless the generator says that the op takes them."""
-    if maker.hooks.nonfinite_values() is not None:
+    if maker.generator.nonfinite_values() is not None:
         return []
     indices = maker.roles(case).ranges if any(kind == STALE for _, kind in case.values) else ()
     return [

@@ -1,4 +1,4 @@
-"""A run is a stream of these. It can be cut by a crash, and taken up again from those so far."""
+"""The events that a run yields. After a crash, a new process goes on from those so far."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class Finished:
         return self.fault is None and self.skip_reason is None
 
     @property
-    def way(self) -> Hashable:
+    def failure_key(self) -> Hashable:
         """The same for failures that are likely to have one cause, and None for any other end."""
         if self.fault is None:
             return None

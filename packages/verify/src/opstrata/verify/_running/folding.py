@@ -73,7 +73,7 @@ def _findings(
     hazards: dict[Hashable, list[tuple[Fault, Finished]]] = {}
     for event in sorted(events, key=lambda event: bool(event.assumptions)):
         if event.fault is not None:
-            failures.setdefault(event.way, []).append((event.fault, event))
+            failures.setdefault(event.failure_key, []).append((event.fault, event))
         for hazard in event.hazards:
             hazards.setdefault((hazard.kind, hazard.place), []).append((hazard, event))
     found = [_finding(Failure, job, variant, alike) for alike in failures.values()]

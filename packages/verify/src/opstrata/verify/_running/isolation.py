@@ -19,11 +19,11 @@ from opstrata.verify._running.series import MAX_HANGS
 from opstrata.verify._running.worker import Signal, work
 
 # Planning, a process's first case and a case that may compile get this many times the limit.
-_PATIENCE = 10
+_SLOW_STEP_FACTOR = 10
 # A compiler can keep the child from saying anything for as long as it runs.
 _LONGEST_COMPILE = 3600.0
 # Each restart takes a second or so, and each hang takes the limit.
-_MOST = {Kind.CRASH: 24, Kind.HANG: MAX_HANGS}
+_MOST_RESTARTS = {Kind.CRASH: 24, Kind.HANG: MAX_HANGS}
 
 
 def run_isolated(
@@ -50,22 +50,22 @@ def run_isolated(
         if forks and job.subject.function is None and not job.is_quick:
             _torch.import_compiler()
         context = multiprocessing.get_context("fork" if forks else "spawn")
-    watch = _Watch(timeout, progress)
-    while not watch.is_over:
+    supervisor = _Supervisor(timeout, progress)
+    while not supervisor.is_over:
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=work, args=(rebuild, watch.events, writer, threads))
+        child = context.Process(target=work, args=(rebuild, supervisor.events, writer, threads))
         child.start()
         writer.close()
         try:
-            watch.follow(reader, child)
+            supervisor.follow(reader, child)
         finally:
             child.kill()
             child.join()
             reader.close()
-    return results_of(job, watch.events)
+    return results_of(job, supervisor.events)
 
 
-class _Watch:
+class _Supervisor:
     """Collects the events of one child after another."""
 
     def __init__(self, timeout: float, progress: Progress) -> None:
@@ -81,19 +81,19 @@ class _Watch:
         is_compiling, has_finished_one = False, False
         while True:
             is_routine = running is not None and not running.may_compile and has_finished_one
-            limit = self._limit if is_routine else _PATIENCE * self._timeout
+            limit = self._limit if is_routine else _SLOW_STEP_FACTOR * self._timeout
             start = time.monotonic()
             if not reader.poll(max(limit, _LONGEST_COMPILE) if is_compiling else limit):
                 # The later hangs of a kernel need not each take as long to be sure of.
-                self._limit = min(self._limit, max(3.0, _PATIENCE * self._slowest))
+                self._limit = min(self._limit, max(3.0, _SLOW_STEP_FACTOR * self._slowest))
                 waited = time.monotonic() - start
-                self._lose(running, Fault(Kind.HANG, f"it was stopped after {waited:.3g} s"))
+                self._fail(running, Fault(Kind.HANG, f"it was stopped after {waited:.3g} s"))
                 return
             try:
                 message = reader.recv()
             except EOFError:
                 child.join(5)
-                self._lose(running, Fault(Kind.CRASH, f"the process {ending_of(child.exitcode)}"))
+                self._fail(running, Fault(Kind.CRASH, f"the process {ending_of(child.exitcode)}"))
                 return
             if isinstance(message, Exception):
                 raise message
@@ -112,7 +112,7 @@ class _Watch:
                 if message.is_fatal:
                     return
 
-    def _lose(self, running: Started | None, fault: Fault) -> None:
+    def _fail(self, running: Started | None, fault: Fault) -> None:
         if running is not None:
             self._add(Finished(running.variant, running.case, fault, complexity=running.complexity))
             return
@@ -124,10 +124,10 @@ class _Watch:
     def _add(self, event: Finished) -> None:
         self.events.append(event)
         kind = None if event.fault is None else event.fault.kind
-        if kind is None or kind not in _MOST:
+        if kind is None or kind not in _MOST_RESTARTS:
             return
         cases = {(e.variant, e.case) for e in self.events if e.fault and e.fault.kind == kind}
-        if len(cases) >= _MOST[kind]:
+        if len(cases) >= _MOST_RESTARTS[kind]:
             text = f"its remaining cases were not run, after the {len(cases)}th {kind.value}"
             self.events.append(note(event.variant, text))
             self.is_over = True

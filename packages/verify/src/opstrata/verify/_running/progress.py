@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    """One changing line on a terminal. In a log, a line for each dtype and every so often."""
+    """A job's progress: one changing line on a terminal, and in a log a line every so often."""
 
     def __init__(self, job: Job, is_shown: bool) -> None:
         self._title = title_of(job.subject.name, job.kernel_name)

@@ -112,7 +112,9 @@ def _limits_of_the_run(job: Job, maker: CallMaker) -> Iterator[str]:
         yield f"it writes to {listed(subject.mutated)}, which was taken to be meant"
     if job.case is not None or (subject.function is None and subject.reference is None):
         return
-    if job.example is not None and not maker.shapes[0]:
+    if job.example is None:
+        return
+    if not maker.shapes[0]:
         yield "only the example's sizes were tried: a reference would show which others are valid"
-    elif frozen := maker.roles(maker.standard(0)).frozen if job.example is not None else ():
+    elif frozen := maker.roles(maker.standard(0)).frozen:
         yield f"{listed(frozen)} stayed as given: their values seem to depend on each other"

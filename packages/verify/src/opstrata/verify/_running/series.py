@@ -23,11 +23,11 @@ _SHRINKING_RUNS = 24
 _NOT_SHRUNK = (Kind.CRASH, Kind.HANG, Kind.COMPILED)
 _TOO_LARGE = str(TooLarge())
 
-Step = Generator[Event, None, Finished]
+CaseRun = Generator[Event, None, Finished]  # Yields a case's events, and returns how it ended.
 
 
 class Series:
-    """The cases of the variant with this `number`, whose format has the number `format_`.
+    """Runs the cases of the variant with this `number`, whose format has the number `format_`.
 
     `history` holds the job's events so far, from this process or an earlier one, and is added to.
     """
@@ -46,12 +46,13 @@ class Series:
         self, cases: Sequence[Case], arguments: Arguments | None = None
     ) -> Iterator[Event]:
         """Just these cases. With `arguments`, less what is assumed, or found to be, of those."""
-        for self._attempts.done, case in enumerate(cases):
-            self._attempts.planned = len(cases)
+        for index, case in enumerate(cases):
+            self._attempts.done, self._attempts.planned = index, len(cases)
             yield from self._run(case if arguments is None else self._worth_trying(case, arguments))
         self._attempts.require_health()
 
     def run_planned(self, baseline: Baseline, turn: int) -> Iterator[Event]:
+        """Run the planner's cases, then each autotuner config, and then shrink the failures."""
         self._attempts.trust(baseline.arguments)
         yield from self._settle_on_a_base(baseline)
         planner = Planner(baseline, turn)
@@ -62,8 +63,8 @@ class Series:
         if self._job.example is not None:  # As it is, however large.
             cases.insert(0, self._maker.standard(0))
         too_large: dict[str, int] = {}
-        for self._attempts.done, planned in enumerate(cases):
-            self._attempts.planned = len(cases)
+        for index, planned in enumerate(cases):
+            self._attempts.done, self._attempts.planned = index, len(cases)
             case = self._worth_trying(planned, baseline.arguments)
             size = dict(case.sizes).get(case.grown or "", 0)
             if self._is_pointless(case):
@@ -108,6 +109,7 @@ class Series:
         return within(case, self._maker.assumptions.and_also(known), arguments)
 
     def _is_pointless(self, case: Case) -> bool:
+        """Whether earlier failures already say all that this case could."""
         plain = self._done.get(str(self._in_format(case).but(check=None, along=None)))
         if case.check is not None and plain is not None and plain.fault is not None:
             return True
@@ -117,26 +119,29 @@ class Series:
         alike = [t for t in bugs if t in self._seen and self._seen[t].grown == case.grown]
         return case.grown is not None and len(alike) >= _ENOUGH_FAILURES
 
-    def _run_or_round(self, case: Case, baseline: Baseline) -> Step:
+    def _run_or_round(self, case: Case, baseline: Baseline) -> CaseRun:
         """A size that the kernel refuses is rounded up until it is taken."""
         event = yield from self._run(case)
         if event.is_refused and not event.assumptions and case.grown in dict(case.sizes):
             assert case.grown is not None
             for rounder in baseline.sizes.rounder(case, case.grown):
-                if not (event := (yield from self._run(rounder))).is_refused:
+                event = yield from self._run(rounder)
+                if not event.is_refused:
                     break
         return event
 
     def _in_format(self, case: Case) -> Case:
         return case.but(format=self._format)
 
-    def _run(self, case: Case, counts: bool = True) -> Step:
+    def _run(self, case: Case, counts: bool = True) -> CaseRun:
         """Each case runs once, however often it is asked for."""
         case = self._in_format(case)
         self._seen[str(case)] = case
         known = event = self._done.get(str(case))
         if event is None:
-            event = self._aside.pop(str(case), None) or (yield from self._attempts.attempt(case))
+            event = self._aside.pop(str(case), None)
+            if event is None:
+                event = yield from self._attempts.attempt(case)
             event = replace(event, counts=event.counts and counts)
         if event.fault is not None and not event.is_explained:
             event = yield from with_cause(case, event, self._maker, self._passes)
@@ -162,13 +167,13 @@ class Series:
 
     def _shrink_each_kind(self) -> Iterator[Event]:
         """Find a small case for each way of failing that no earlier variant has shown."""
-        shown = {event.way for event in self._history if event.variant < self._number}
+        shown = {event.failure_key for event in self._history if event.variant < self._number}
         failures = [e for e in self._done.values() if e.fault and e.case in self._seen]
         for event in sorted(failures, key=lambda event: event.complexity):
             case = self._seen[event.case]
-            if event.way in shown or event.fault is None or event.fault.kind in _NOT_SHRUNK:
+            if event.failure_key in shown or event.fault is None or event.fault.kind in _NOT_SHRUNK:
                 continue
-            shown.add(event.way)
+            shown.add(event.failure_key)
             if case.along is None and not self._job.is_quick:
                 yield from self._shrink(case, event)
 
@@ -178,7 +183,7 @@ class Series:
             if not queue:
                 return
             simpler = queue.pop(0)
-            if (yield from self._run(simpler, counts=False)).way == failure.way:
+            if (yield from self._run(simpler, counts=False)).failure_key == failure.failure_key:
                 queue = list(_simpler(simpler))
 
 

@@ -36,7 +36,10 @@ _PROBE_BUDGET = 3_000_000_000
 
 
 class Setup:
-    """Calls are made on the CPU, and go to the job's device only for the kernel."""
+    """Builds the `CallMaker` and the `Target` for each of a job's variants.
+
+    Calls are made on the CPU, and go to the job's device only for the kernel.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -84,7 +84,10 @@ def end_with_parent() -> None:
 
 
 class _Heartbeat(threading.Thread):
-    """Neither compiling nor emulating is a hang. The emulator has limits of its own."""
+    """A thread that tells the parent while a case is compiling or being emulated.
+
+    Neither is a hang. The emulator has limits of its own.
+    """
 
     def __init__(self, send: Callable[[Signal], None]) -> None:
         super().__init__(daemon=True)

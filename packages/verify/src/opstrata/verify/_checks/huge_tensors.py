@@ -23,18 +23,22 @@ _MAKERS = ("empty", "zeros", "ones", "full")
 @contextmanager
 def skipping_huge_work() -> Iterator[None]:
     """Within the block, an op on a huge tensor gives zeros that take no memory."""
-    with _NoHostCopies(), _Hollow():
+    with _NoHostCopies(), _SkipHugeOps():
         yield
 
 
 class _NoHostCopies(TorchFunctionMode):
+    """Raises OverBudget where a huge tensor would become a list or a numpy array."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy) and args[0].numel() > MOST_COMPUTED // 16:
             raise OverBudget
         return func(*args, **(kwargs or {}))
 
 
-class _Hollow(_torch.DispatchMode):
+class _SkipHugeOps(_torch.DispatchMode):
+    """Runs small ops, and gives zeros of the right shape in place of a huge op's results."""
+
     def __init__(self) -> None:
         super().__init__()
         self._ops = 0
@@ -79,9 +83,11 @@ def _made_directly(name: str, args: Any, kwargs: Any) -> Tensor | None:
     dtype = kwargs.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
     if like is not None and name.endswith("_like"):
         is_dense = kwargs.get("memory_format") == torch.contiguous_format
-        shape, order = like.shape, None if is_dense else order_of(like)
+        shape = like.shape
+        order = None if is_dense else order_of(like)
     else:
-        shape, order = args[0 if like is None else 1], None
+        shape = args[0] if like is None else args[1]
+        order = None
     if math.prod(shape) <= MOST_COMPUTED and name.removeprefix("new_") in ("ones", "full"):
         return None
     return untouched(shape, dense_strides(shape, order), dtype)
