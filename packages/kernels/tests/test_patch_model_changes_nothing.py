@@ -209,6 +209,21 @@ def test_angles_that_differ_between_the_halves_leave_the_attention():
     assert "different angles" in patch_model(model).left[ATTENTION]
 
 
+class TwoAxes(llama.LlamaRotaryEmbedding):
+    """As in HunYuan-VL, the halves differ only for a token whose positions differ by axis."""
+
+    def forward(self, x, position_ids):
+        rows, columns = position_ids.expand(2, -1, -1)[..., None] * self.inv_freq
+        angles = torch.cat([rows, columns], -1)
+        return angles.cos(), angles.sin()
+
+
+def test_halves_that_follow_different_axes_leave_the_attention():
+    model = tiny()
+    model.model.rotary_emb = TwoAxes(model.config)
+    assert "different angles" in patch_model(model).left[ATTENTION]
+
+
 def test_a_patched_model_is_freed_without_the_garbage_collector():
     patch_model(tiny())  # So that the next is not probed, which leaves graphs to collect.
     model = tiny()
@@ -258,6 +273,8 @@ class Block(nn.Module):
         up, gate = self.a(x), self.b(x * 2 if self.form == "scaled input" else x)
         if self.form == "clamp":
             gate = gate.clamp(max=7.0)
+        if self.form == "soft cap":
+            gate = 1e4 * torch.tanh(gate / 1e4)
         out = self.c(up * gate * torch.sigmoid(gate * 1.702 if self.form == "slope" else gate))
         return out + x if self.form == "residual" else out
 
@@ -304,6 +321,7 @@ def test_a_mode_that_was_not_probed_runs_the_modules_own_code():
         (Scale, "eps", "does not compute what rms_norm does"),
         (Scale, "half precision", "rounds elsewhere"),
         (Block, "clamp", "computes clamp"),
+        (Block, "soft cap", "does not compute what silu_and_mul"),
         (Block, "slope", "does not compute what silu_and_mul"),
         (Block, "scaled input", "not a projection of a gated activation"),
         (Block, "residual", "not a projection of a gated activation"),
@@ -314,3 +332,67 @@ def test_a_module_that_nearly_is_an_op_is_left(kind, form, reason):
     with pytest.warns(UserWarning, match=reason):
         assert reason in patch_model(module).left[""]
     assert type(module) is kind
+
+
+@torch.no_grad()
+def test_a_tiny_eps_is_not_taken_for_none():
+    module = llama.LlamaRMSNorm(8, eps=1e-20)
+    assert patch_model(module).replaced
+    assert torch.equal(module(torch.zeros(2, 8)), torch.zeros(2, 8))
+
+
+class Biased(Scale):
+    def forward(self, x):
+        wide = x.float()
+        out = (wide / ((wide * wide).mean(-1, True) + self.floor).sqrt() * self.weight).to(x.dtype)
+        return out if getattr(self, "bias", None) is None else out + self.bias
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("before", ["missing", "attribute", "parameter"])
+@pytest.mark.parametrize("after", ["parameter", "buffer", "attribute"])
+def test_a_bias_that_comes_after_patching_is_added(before, after):
+    module, x, bias = Biased(), torch.randn(3, 8), torch.randn(8)
+    if before == "attribute":
+        module.bias = None
+    if before == "parameter":
+        module.register_parameter("bias", None)
+    expected = module(x) + bias
+    assert patch_model(module).replaced
+    if before != "missing":
+        del module.bias
+    if after == "buffer":
+        module.register_buffer("bias", bias)
+    else:
+        module.bias = nn.Parameter(bias) if after == "parameter" else bias
+    assert_same(module(x), expected)
+
+
+class Swish(nn.Module):
+    """SiLU, for as long as beta is 1."""
+
+    def __init__(self, beta):
+        super().__init__()
+        self.beta = beta
+
+    def forward(self, x):
+        return x * torch.sigmoid(x * self.beta)
+
+
+class OwnMLP(llama.LlamaMLP):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "beta", "reason"),
+    [
+        (OwnMLP, nn.Parameter(torch.ones(())), "act_fn has weights"),
+        (OwnMLP, nn.Buffer(torch.ones(())), "act_fn has weights"),
+        (llama.LlamaMLP, 1.0, "act_fn is a Swish, from another package"),
+    ],
+)
+def test_an_activation_that_could_change_unseen_is_left(kind, beta, reason):
+    module = kind(tiny().config)
+    module.act_fn = Swish(beta)
+    with pytest.warns(UserWarning, match=reason):
+        assert reason in patch_model(module).left[""]

@@ -7,7 +7,7 @@ attribute lookup costs microseconds.
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -31,10 +31,12 @@ class Settings:
     """A module's attributes, and the class and settings of each child that is no longer called.
 
     It holds values and no module, so that all the layers of a model share one patched class.
+    `unset` are the names that the code may find to be None or missing, such as an optional bias.
     """
 
     attributes: tuple[tuple[str, Any], ...] = ()
     children: tuple[tuple[str, type, "Settings"], ...] = ()
+    unset: tuple[str, ...] = ()
 
     def hold_for(self, module: nn.Module) -> bool:
         """Whether `module` has these settings, and no hook waits for one of those children."""
@@ -44,6 +46,9 @@ class Settings:
         for name, value in self.attributes:
             found = own.get(name)
             if found is not value and _comparable(found) != value:
+                return False
+        for name in self.unset:
+            if _is_set(module, name):
                 return False
         for name, kind, settings in self.children:
             child = module._modules.get(name)
@@ -110,11 +115,11 @@ class Bindings:
         `called` are the children that the replacement calls too, which may therefore change.
         Raises NotReplaceableError for replaced code, and for state whose changes cannot be seen.
         """
-        attributes, children = {}, []
-        pending, seen = ["forward"], set(called)
+        attributes, children, unset = {}, [], []
+        pending, seen, strings = ["forward"], set(called), set()
         while pending:
             name = pending.pop()
-            if name in seen or name in module._parameters:
+            if name in seen or module._parameters.get(name) is not None:
                 continue
             seen.add(name)
             if name != "forward" and callable(getattr(nn.Module, name, None)):
@@ -122,7 +127,9 @@ class Bindings:
             label = f"{kind.__name__}.{name}"
             if name in module._modules:
                 children.append((name, *self._follow_child(module._modules[name], name)))
-            elif name in vars(module) or hasattr(kind, name):
+            elif not _is_set(module, name) and not hasattr(kind, name):
+                unset.append(name)
+            else:
                 attributes[name] = value = _comparable(vars(module).get(name))
                 if name not in vars(module):
                     value = self.add_member(kind, name)
@@ -131,10 +138,16 @@ class Bindings:
                     raise NotReplaceableError(f"{label} has been replaced on this instance")
                 if isinstance(value, FunctionType):
                     self._follow_function(value, label)
-                    pending += _names_with_wrapped(value)
+                    for code in _code_with_wrapped(value):
+                        pending += names_in(code)
+                        strings.update(_strings_in(code))
                 else:
                     self.follow(value, label)
-        return Settings(tuple(attributes.items()), tuple(children))
+        # Most of them are a tensor's methods. Only `getattr` can read one that the module lacks.
+        unset = [name for name in unset if hasattr(module, name) or name in strings]
+        for name in unset:
+            self.add_member(kind, name)
+        return Settings(tuple(attributes.items()), tuple(children), tuple(unset))
 
     def follow(self, value: Any, label: str, names: Iterable[str] = ()) -> None:
         """Rely on all that can be reached through `value` by code that uses `names`.
@@ -167,7 +180,12 @@ class Bindings:
             raise NotReplaceableError(f"its {name} is None")
         if is_hooked(child):
             raise NotReplaceableError(f"its {name} has a hook, which would no longer run")
-        return type(child), self.follow_module(child, type(child), ())
+        if [*child.parameters(), *child.buffers()]:
+            raise NotReplaceableError(f"its {name} has weights, which the op would not use")
+        kind = type(child)
+        if "forward" in vars(kind) and _package(kind.__module__) not in self._packages:
+            raise NotReplaceableError(f"its {name} is a {kind.__name__}, from another package")
+        return kind, self.follow_module(child, kind, ())
 
     def _follow_function(self, function: FunctionType, label: str) -> None:
         if function in self._followed:
@@ -184,13 +202,8 @@ class Bindings:
 
 def names_in(code: CodeType) -> list[str]:
     """Each global and attribute that the code names, and each string that `getattr` might get."""
-    names = list(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.append(constant)
-    return names
+    names = [name for each in _code_with_nested(code) for name in each.co_names]
+    return names + _strings_in(code)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -223,10 +236,29 @@ def _has_global_hooks() -> bool:
     return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
 
 
-def _names_with_wrapped(function: Any) -> list[str]:
-    inner = getattr(function, "__wrapped__", None)
-    names = names_in(function.__code__)
-    return names if inner is None else names + _names_with_wrapped(inner)
+def _is_set(module: nn.Module, name: str) -> bool:
+    """Whether the instance holds anything but None under this name."""
+    if module.__dict__.get(name) is not None or module._parameters.get(name) is not None:
+        return True
+    return module._buffers.get(name) is not None or module._modules.get(name) is not None
+
+
+def _strings_in(code: CodeType) -> list[str]:
+    constants = [constant for each in _code_with_nested(code) for constant in each.co_consts]
+    return [each for each in constants if isinstance(each, str) and each.isidentifier()]
+
+
+def _code_with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_with_nested(constant)
+
+
+def _code_with_wrapped(function: Any) -> Iterator[CodeType]:
+    while function is not None:
+        yield function.__code__
+        function = getattr(function, "__wrapped__", None)
 
 
 def _comparable(value: Any) -> Any:

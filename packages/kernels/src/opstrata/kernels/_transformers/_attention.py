@@ -6,6 +6,7 @@ Reusing that code keeps its cache, masks and attention backends, in any release.
 import inspect
 import types
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from opstrata.kernels._transformers._replacement import (
 from opstrata.kernels._transformers._rotary import has_equal_halves, recognise_rotation
 
 _FREQUENCIES = "inv_freq"
+_MOST_AXES = 8
 
 
 def rotary_functions(stock: Any) -> dict[str, Any]:
@@ -106,7 +108,17 @@ def _angles_of(source: nn.Module, buffers: list[str], dtype: torch.dtype) -> lis
     copy = stand_in(source, kind)  # A dynamic one keeps state.
     for name in buffers:
         (copy._buffers[name],) = random_tensors(source.get_buffer(name).shape)
-    x, positions = torch.zeros(1, 3, 1, dtype=dtype), torch.arange(1, 4)[None]
+    x = torch.zeros(1, 3, 1, dtype=dtype)
+    angles = _angles_at(copy, buffers, x, torch.arange(1, 4)[None])
+    # An image's token has a position on each of several axes, and each half may follow another.
+    for axes in range(2, _MOST_AXES + 1):
+        positions = torch.arange(1, 3 * axes + 1).view(axes, 1, 3)
+        with suppress(Exception):  # It takes another number of axes.
+            angles += _angles_at(copy, buffers, x, positions)
+    return angles
+
+
+def _angles_at(copy: Any, buffers: list[str], x: Tensor, positions: Tensor) -> list[Tensor]:
     if _FREQUENCIES in buffers:
         return list(copy.forward(x, positions))
     # It has frequencies for each type of layer.

@@ -25,6 +25,8 @@ _MOVES = (
 _SMOOTH_OPS = frozenset(f"{_ARITHMETIC} {_MOVES}".split())
 # Half precision allows for code that rounds after each step, where an op rounds once.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+# Rounding hides a tiny eps or a distant soft cap on ordinary inputs, and not on ones so scaled.
+_EXTREME_SCALES = (1e-12, 1e6)
 
 
 @contextmanager
@@ -91,6 +93,10 @@ def agrees(code: Callable[..., Any], reference: Callable[..., Any], *inputs: Ten
         return False
     if any(each.dtype is not torch.float32 for each in inputs):
         return True
+    for scale in _EXTREME_SCALES:
+        scaled = [each * scale for each in inputs]
+        if not _close(_as_list(code(*scaled)), _as_list(reference(*scaled)), tolerance):
+            return False
     return _close(_gradients(code, inputs), _gradients(reference, inputs), 1e-3)
 
 
