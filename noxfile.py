@@ -195,6 +195,17 @@ def compat(session: nox.Session, which: str) -> None:
 
 
 @nox.session(default=False)
+@nox.parametrize("triton", [nox.param(release, id=release) for release in ("3.7", "3.8")])
+def launches(session: nox.Session, triton: str) -> None:
+    """Replayed launches against Triton's own, on the releases between those of `compat`."""
+    install(session, list(MODULES), extras=False)
+    session.install("--no-deps", "--ignore-installed", f"triton=={triton}.*")
+    wrong_release = f"not triton.__version__.startswith('{triton}.')"
+    session.run("python", "-c", f"import sys, triton; sys.exit({wrong_release})")
+    pytest(session, QUICK, "tests/test_catalogue_launches.py")
+
+
+@nox.session(default=False)
 def build(session: nox.Session) -> None:
     """Build sdists and wheels into dist/, install them outside the checkout, and run them."""
     session.install("build")

@@ -1,6 +1,9 @@
 """A replayed launch hands the driver exactly what Triton's own route would."""
 
 import contextlib
+import gc
+import itertools
+import weakref
 from unittest import mock
 
 import pytest
@@ -9,7 +12,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 
 from opstrata import kernels
-from opstrata.bench._timing.launches import measure_launches
+from opstrata.bench._timing import launches
 from opstrata.core import Op
 from opstrata.emulator import emulate
 from opstrata.emulator._triton.launcher import Launcher
@@ -99,6 +102,41 @@ def test_each_replay_is_what_triton_would_launch(name, gpu, handed):
         for each in calls * 2:
             launch(name, each, handed)
         assert [launch(name, each, handed) for each in calls] == [(e, False) for e in expected]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_replay_is_the_same_with_torchs_guards_and_allocator(name):
+    """The emulator must see torch's public calls, so only CPU tensors take a real GPU's route."""
+    handed = []
+    note = staticmethod(lambda *call: handed.append(call))
+    with (
+        use_platform("h100"),
+        mock.patch.object(launches._EmptyBinary, "run", note),
+        launches._launching_nothing(),
+    ):
+        plain = example(name, "cpu")
+        tensors = [key for key, value in plain.items() if torch.is_tensor(value)]
+        for key, change in itertools.product(tensors, (misaligned, padded)):
+            changed = {**plain, key: change(plain[key])}
+            OPS[name].kernels["triton"].function(**changed)  # A build launches nothing.
+            OPS[name].kernels["triton"].function(**plain)
+            expected = by_tritons_route(name, changed, handed)
+            for each in (plain, plain, changed):
+                launch(name, each, handed)
+            assert launch(name, changed, handed) == (expected, False)
+
+
+def test_a_recording_keeps_its_binary_loaded():
+    from opstrata.kernels._norm.triton_kernel import rms_norm_kernel
+
+    with use_platform("h100"), launches._launching_nothing():
+        rms_norm_kernel.device_caches.clear()
+        for _ in range(3):
+            kernels.rms_norm.kernels["triton"].function(**example("rms_norm", "cpu"))
+        (binary,) = map(weakref.ref, rms_norm_kernel.device_caches[launches._DEVICE][0].values())
+        rms_norm_kernel.device_caches.clear()
+        gc.collect()
+        assert binary() is not None
 
 
 def test_a_replay_takes_new_tensors_and_computes_the_same():
@@ -193,7 +231,7 @@ def test_a_layout_is_told_from_another_with_or_without_torchs_guards(has_guards)
 def test_the_benchmark_covers_every_op_and_leaves_triton_as_it_was():
     before = triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook
     with mock.patch("opstrata.bench._timing.launches.rounds", return_value=[[3.0], [2.0]]):
-        costs = {cost.op: cost for cost in measure_launches()}
+        costs = {cost.op: cost for cost in launches.measure_launches()}
     assert costs.keys() == OPS.keys()
     assert (costs["rms_norm"].ratio, costs["paged_attention"].ratio) == (1.5, 0.75)
     assert (triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook) == before

@@ -87,6 +87,7 @@ class _Recording:
         constants: Every argument of a launch that is the same in each replay.
         allocators: Each makes one of the new tensors.
         launches: Each binary's launcher, with a function that picks its arguments.
+        binaries: Held because Triton unloads a binary that nothing refers to.
         pre_run_hooks: Each kernel's list of those, which only Triton's route would call.
         pick_results: Picks the results.
     """
@@ -117,6 +118,7 @@ class _Recording:
             (each.binary.run, _picker([position_of[id(value)] for value in call]))
             for each, call in zip(gpu.launches, calls, strict=True)
         ]
+        self.binaries = [each.binary for each in gpu.launches]
         self.pre_run_hooks = [each.kernel.pre_run_hooks for each in gpu.launches]
         self.pick_results = itemgetter(*(position_of[id(member)] for member in members))
 
