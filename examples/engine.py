@@ -39,7 +39,7 @@ class Request:
 
     @property
     def is_finished(self) -> bool:
-        return len(self.output) == self.max_tokens or self.output[-1:] == [self.stop_token]
+        return len(self.output) >= self.max_tokens or self.output[-1:] == [self.stop_token]
 
     @property
     def pages_needed(self) -> int:
@@ -101,6 +101,9 @@ class Engine:
         """It may come at any time, and joins the batch once there is room."""
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a token in its prompt, and room for a new one")
+        known = [*self.waiting, *(sequence.request for sequence in self.running)]
+        if request.is_finished or any(each is request for each in known):
+            raise ValueError("this request has been added before; make a new one")
         if not all(0 <= token < self.model.vocab for token in request.prompt):
             raise ValueError(f"a prompt's tokens must be below {self.model.vocab}")
         if request.pages_needed > self.model.pages:
@@ -123,7 +126,8 @@ class Engine:
         if not work:
             return
         if self.uses_graph and all(len(tokens) == 1 for _, tokens in work):
-            chosen = self.replay_decode(work)
+            with torch.cuda.device(self.device):  # A graph records the current GPU's work only.
+                chosen = self.replay_decode(work)
         else:
             chosen = self.choose(*self.pack(work))
         for (sequence, tokens), token in zip(work, chosen.tolist(), strict=False):
@@ -198,7 +202,7 @@ class Engine:
             self.held = batch, settings
             self.choose(batch, settings)  # Compiles the kernels, which a capture must not.
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph):
+            with torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
                 self.chosen = self.choose(batch, settings)
         for held, new in zip(itertools.chain(*self.held), (*batch, *settings), strict=True):
             if held is not None:

@@ -100,6 +100,23 @@ def test_the_triton_kernels_and_a_cuda_graph_give_the_same_tokens(example, model
     assert replays >= 6
 
 
+def test_a_model_need_not_be_on_the_current_gpu(example):
+    source = tiny("llama")
+    with emulate("h100", devices=2):
+        found = serve(example, example.Decoder(source, pages=2).to("cuda:1"), PROMPTS[:1], 6)
+    assert found == greedy(source, PROMPTS[:1], 6)
+
+
+def test_a_request_is_served_once(example):
+    engine, request = example.Engine(example.Decoder(tiny("llama"))), example.Request([5], 2)
+    engine.add(request)
+    for _ in range(3):  # While it waits, while it runs, and after.
+        with pytest.raises(ValueError, match="added before"):
+            engine.add(request)
+        engine.step()
+    assert len(request.output) == 2
+
+
 def test_a_sampled_request_gets_the_same_tokens_alone_and_in_a_batch(example):
     model = example.Decoder(tiny("llama"))
 
