@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opstrata.bench import Results, benchmark
 from opstrata.bench._results.compare import compare
-from opstrata.bench._tune.decide import Format, decide
+from opstrata.bench._tune.decide import RuleFormat, decide
 from opstrata.core import Priority, op
 from opstrata.signatures import InputGenerator, set_input_generator
 
@@ -66,7 +66,7 @@ def tune_chooses(results: Results, name: str) -> list[bool]:
     choices = []
     for case in results.cases:
         pair = replace(case, rows=(case.row("default"), case.row(name)))
-        (decision,) = decide([(Format(norm, (), None, 0), pair)])
+        (decision,) = decide([(RuleFormat(norm, (), None, 0), pair)])
         choices.append(decision.kernel == name)
     return choices
 

@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +93,26 @@ def test_a_kernel_that_could_not_be_checked_never_wins(cli, clock):
     run = cli("tune measured::unchecked")
     assert (run.code, rules()[0]) == (0, ("reference", 0, None))
     assert "not checked: wide rows need a CUDA extension" in run.out
+
+
+def test_a_case_in_which_nothing_could_be_timed_is_an_error(cli, clock):
+    def times(contenders, *others):
+        for contender in contenders:
+            with contender.context():
+                raise MemoryError("too large")
+        return Times([], 1.0, {})
+
+    with mock.patch.object(_measure, "time_contenders", times):
+        run = cli("tune measured::scale")
+    assert run.code == 2
+    assert re.search("no kernel could be timed .*too large", run.err)
+    assert not Path("profile.json").exists()
+
+
+def test_an_emulated_gpu_is_refused(tmp_path):
+    command = [sys.executable, "-m", "opstrata.emulator", "-m", "opstrata.bench", "tune", "softmax"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, "an emulated GPU has no times" in done.stderr) == (2, True)
 
 
 def test_an_interrupted_run_resumes_and_leaves_the_old_profile_until_it_ends(

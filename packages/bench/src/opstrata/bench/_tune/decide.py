@@ -15,7 +15,7 @@ _LEAST_GAIN = 0.05
 
 
 @dataclass(frozen=True)
-class Format:
+class RuleFormat:
     """What a rule matches, and how it counts tokens."""
 
     op: AnyOp
@@ -31,7 +31,7 @@ class Decision:
     `kernel` is None where no rule is needed or possible. Times are totals over all calls.
     """
 
-    format: Format
+    format: RuleFormat
     kernel: str | None
     because: str
     min_tokens: int
@@ -52,9 +52,9 @@ class Decision:
         }
 
 
-def decide(measured: Iterable[tuple[Format, CaseResult]]) -> list[Decision]:
+def decide(measured: Iterable[tuple[RuleFormat, CaseResult]]) -> list[Decision]:
     """Ranges meet at the geometric mean of the counts measured, and cover all counts."""
-    groups: dict[Format, dict[int, list[CaseResult]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[RuleFormat, dict[int, list[CaseResult]]] = defaultdict(lambda: defaultdict(list))
     wrong: dict[str, set[str]] = defaultdict(set)
     for format_, case in measured:
         groups[format_][case.tokens].append(case)
@@ -82,7 +82,7 @@ def decide(measured: Iterable[tuple[Format, CaseResult]]) -> list[Decision]:
     return decisions
 
 
-def fallbacks(measured: Iterable[tuple[Format, CaseResult]]) -> list[dict[str, object]]:
+def fallbacks(measured: Iterable[tuple[RuleFormat, CaseResult]]) -> list[dict[str, object]]:
     """Rules that keep an op's wrong kernels from the calls that no other rule serves."""
     wrong: dict[AnyOp, set[str]] = defaultdict(set)
     for format_, case in measured:
@@ -91,7 +91,7 @@ def fallbacks(measured: Iterable[tuple[Format, CaseResult]]) -> list[dict[str, o
     for op, names in wrong.items():
         if not names:
             continue
-        any_call = Format(op, dtypes=(), token_argument=None, row_dims=0)
+        any_call = RuleFormat(op, dtypes=(), token_argument=None, row_dims=0)
         for kernel in op.kernels.values():
             if kernel.name not in names and kernel.prepare is None:
                 rules.append(Decision(any_call, kernel.name, "", 0, None, 0, 0, 0).as_rule())

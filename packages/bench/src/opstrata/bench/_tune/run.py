@@ -13,12 +13,14 @@ from opstrata.bench._results.results import Results
 from opstrata.bench._timing.benchmark import ShowProgress
 from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
-from opstrata.bench._tune.decide import Decision, Format, decide, fallbacks
+from opstrata.bench._tune.decide import Decision, RuleFormat, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
 from opstrata.bench._tune.screening import NOT_CHECKED, Candidate
 from opstrata.bench._workloads.cases import TimedCase, count_tokens
 from opstrata.bench._workloads.plan import TimingPlan
 from opstrata.verify import _files
+from opstrata.verify._emulator import is_emulated_gpu
+from opstrata.verify._errors import UsageError
 from opstrata.verify._text import dtype_name
 
 
@@ -38,6 +40,8 @@ def tune(
 
     `make_plan` is called in child processes too, so it must be able to be pickled.
     """
+    if is_emulated_gpu(ranks.device):
+        raise UsageError("an emulated GPU has no times to tune by; use a real one, or --device cpu")
     plan = make_plan()
     ranks.require_same("their cases", [str(case) for case in plan.cases])
     journal = Journal(profile, ranks)
@@ -90,11 +94,17 @@ def _measure(
             status = "skipped"
         return Row(kernel, "kernel", status, reason)
 
-    return measure(case, device, Lineup(list(case.op.kernels), baselines=False, veto=veto))
+    result = measure(case, device, Lineup(list(case.op.kernels), baselines=False, veto=veto))
+    # Gains are over the default, which is one of the kernels that need no preparing.
+    defaults = [row for row in result.rows if case.op.kernels[row.name].prepare is None]
+    if all(row.timing is None for row in defaults):
+        reasons = "; ".join(f"{row.name}: {row.note}" for row in defaults)
+        raise UsageError(f"{case}: no kernel could be timed ({reasons})")
+    return result
 
 
-def _format(case: TimedCase, device: torch.device) -> Format:
+def _format(case: TimedCase, device: torch.device) -> RuleFormat:
     arguments = case.outline[0] if case.outline else case.arguments(device)
     dtypes = [(name, dtype_name(a.dtype)) for name, a in arguments.items() if isinstance(a, Tensor)]
     counted = count_tokens(case, arguments)
-    return Format(case.op, tuple(dtypes), counted.argument, counted.row_dims)
+    return RuleFormat(case.op, tuple(dtypes), counted.argument, counted.row_dims)
