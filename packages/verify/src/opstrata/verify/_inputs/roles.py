@@ -201,23 +201,30 @@ class _Probe:
         """Its limit is the least size past which the reference refuses, or no longer reacts."""
         at, candidates = self.filled_with, self._candidate_limits()
         for size in sorted(candidates):
-            if at(size + 1) is not None and not _same(at(size), at(size + 1)):
-                if size > LARGE_COUNT and _shapes(at(size)) != _shapes(at(size + 1)):
-                    break  # Each further try would give a larger result.
-                continue
-            limits = tuple(candidates[size])
-            if at(size) is not None and not _same(at(size), at(size - 1)):
-                # An index that is skipped gives what -1 does, and no length does that but 0.
-                if not _same(at(size), at(-1)) or _same(at(0), at(-1)):
-                    return Range(limits, is_length=True, may_repeat=True)
-            is_last_index = at(size - 1) is not None and not _same(at(size - 1), at(size - 2))
-            if (is_last_index and size > int(self._tensor.max())) or self._is_skipped(size):
-                return Range(limits, is_length=False, may_repeat=self._may_repeat(size))
-            return Range((), False, self._may_repeat(None), has_hidden_limit=True)
+            if not self._reacts_to(size + 1):
+                return self._range_up_to(size, tuple(candidates[size]))
+            if size > LARGE_COUNT and _shapes(at(size)) != _shapes(at(size + 1)):
+                break  # Each further try would give a larger result.
         if self._tensor.numel() <= _MOST_COUNTS and at(LARGE_COUNT + 1) is not None:
             if _shapes(at(LARGE_COUNT)) != _shapes(at(LARGE_COUNT + 1)):
                 return Range((), is_length=False, may_repeat=True, is_count=True)
         return Range((), is_length=False, may_repeat=self._may_repeat(None))
+
+    def _range_up_to(self, size: int, limits: tuple[Product, ...]) -> Range:
+        """A length counts up to `size` itself, and an index up to the value before it."""
+        at = self.filled_with
+        # An index that is skipped gives what -1 does, and no length does that but 0.
+        if self._reacts_to(size) and (not _same(at(size), at(-1)) or _same(at(0), at(-1))):
+            return Range(limits, is_length=True, may_repeat=True)
+        ends_before_size = self._reacts_to(size - 1) and size > int(self._tensor.max())
+        if ends_before_size or self._is_skipped(size):
+            return Range(limits, is_length=False, may_repeat=self._may_repeat(size))
+        return Range((), is_length=False, may_repeat=self._may_repeat(None), has_hidden_limit=True)
+
+    def _reacts_to(self, value: int) -> bool:
+        """Whether the reference takes this value, and gives other results than for one less."""
+        at = self.filled_with
+        return at(value) is not None and not _same(at(value), at(value - 1))
 
     def _is_skipped(self, size: int) -> bool:
         """Whether `size` is padding, as it is in a table of tokens padded with the vocabulary."""

@@ -95,6 +95,7 @@ class FloatBounds:
         self._scale = size + row_rms
         self._ulp = ulp(magnitude, self._dtype)
         arithmetic = torch.float64 if self._dtype == torch.float64 else torch.float32
+        # Slack is for a kernel's own formula, such as a fast exp: a few units of its arithmetic.
         self._slack = unit(arithmetic) * (16 * size + 8 * row_rms)
         if self._dtype.itemsize > 1 and self._dtype != torch.float16:
             self._slack += torch.finfo(self._dtype).tiny  # GPUs may flush subnormal results.
@@ -109,9 +110,7 @@ class FloatBounds:
     def judge(self, got: Tensor, criteria: Criteria) -> Fault | None:
         """The first element over its bound, or else a bias, or else too large an RMS error."""
         value, native, exact = self._comparable(got), self._comparable(self.native), self._exact
-        swing = self._as_written.widest.maximum(self._all_narrow.widest.minimum(self._cap))
-        bound = (self._ulp / 2 + self._slack + swing).where(~self._is_infinite & ~exact.isnan(), 0)
-        error = distance(value, exact)
+        bound, error = self._bound(), distance(value, exact)
         bad = (error > bound) | (value.isnan() & ~exact.isnan())
         has_statistics = criteria.is_ordinary and self._as_written.count > 0
         if not has_statistics and not bad.any():
@@ -132,6 +131,12 @@ class FloatBounds:
         if not has_statistics or usable.sum() < _FEWEST_FOR_STATISTICS:
             return None
         return self._bias(value, native, usable) or self._imprecision(error, own_error, usable)
+
+    def _bound(self) -> Tensor:
+        """The last rounding, the slack, and the most that rounding noise has moved each element."""
+        swing = self._as_written.widest.maximum(self._all_narrow.widest.minimum(self._cap))
+        is_number = ~self._is_infinite & ~self._exact.isnan()
+        return (self._ulp / 2 + self._slack + swing).where(is_number, 0)
 
     def _comparable(self, values: Tensor) -> Tensor:
         """As float64, with all that overflows the dtype at the first step past its range."""
