@@ -123,6 +123,13 @@ def test_the_fp8_ops_serve_an_mi300x(name):
         assert_matches_reference(name, arguments, "cpu", "mi300x", rtol=1e-2)
 
 
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_varlen_attention_skips_missing_pages_on_an_mi300x_too(head_size):
+    arguments = example("varlen_attention", torch.float32, context=150, head_size=head_size)
+    arguments["page_table"][:, [1, 7]] = -1  # The second holds the last key of a step.
+    assert_matches_reference("varlen_attention", arguments, "cpu", "mi300x")
+
+
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -21,13 +21,13 @@ from opstrata.kernels._tiles import cdiv, multiprocessors, power_of_two, safe_sh
 from opstrata.platforms import get_platform
 
 # By the query's element size and head size: rows in a tile, keys in a step, warps, pipeline stages
-# and, on NVIDIA, how to multiply float32.
+# and, on NVIDIA, how to multiply float32. A step of an fp8 cache is 16 bytes for each thread.
 _TILES = {
     (2, 64): (64, 64, 4, 5, "ieee"),
     (2, 128): (64, 32, 4, 5, "ieee"),
     (2, 256): (32, 32, 8, 1, "ieee"),
-    (4, 64): (32, 16, 8, 1, "tf32x3"),
-    (4, 128): (32, 16, 8, 1, "tf32x3"),
+    (4, 64): (32, 64, 8, 1, "tf32x3"),
+    (4, 128): (32, 32, 8, 1, "tf32x3"),
     (4, 256): (16, 16, 8, 1, "ieee"),
 }
 _KEYS_PER_ROW = 8  # at least, in a split, or its partial result would rival the keys that it reads
@@ -115,6 +115,8 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, Any]:
     rows, keys, warps, stages, precision = _TILES[itemsize, max(block, 64)]
     if kind != "cuda":  # AMD's matrix cores take float32, and its shared memory is small.
         stages, precision = 1, "ieee"
+        if block <= 128:  # Its warps have twice the threads.
+            warps = 4
     heads = min(group, rows)
     return {
         "GROUP": group,
@@ -125,6 +127,7 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, Any]:
         "KEYS": keys,
         "BLOCK": block,
         "PRECISION": precision,
+        "MASK_AS_BITS": kind != "cuda" and keys <= 64,
         "num_warps": warps,
         "num_stages": stages,
     }
@@ -176,6 +179,7 @@ def varlen_kernel(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    MASK_AS_BITS: tl.constexpr,
 ):
     PARTS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     # Backwards, since a prompt's last tiles see the most keys and so should start first.
@@ -234,6 +238,10 @@ def varlen_kernel(
         scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * scale
         if soft_cap is not None:
             scores = soft_cap * tanh(scores / soft_cap)
+        if MASK_AS_BITS:  # Or each lane would load the page numbers of all its scores again.
+            bit = tl.arange(0, KEYS).to(tl.int64)
+            bits = tl.sum(in_cache.to(tl.int64) << bit)
+            in_cache = ((bits >> bit) & 1) != 0
         age = position[:, None] - key[None, :]
         scores = tl.where(in_cache[None, :] & (age >= 0) & (age < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
