@@ -35,7 +35,7 @@ class _Tile(NamedTuple):
 # For decode and for prefill, by element size.
 _TILES = {
     2: (_Tile(64, 16, 64, 4, 4), _Tile(128, 64, 64, 8, 3)),
-    4: (_Tile(64, 16, 32, 4, 2), _Tile(64, 32, 32, 8, 2)),
+    4: (_Tile(64, 16, 32, 4, 2), _Tile(64, 32, 32, 4, 2)),
 }
 
 
