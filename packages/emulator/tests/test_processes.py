@@ -52,6 +52,8 @@ def write(tmp_path):
 @pytest.fixture
 def kernels(tmp_path, write, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
+    # transformers may have imported the library of that name, which comes back afterwards.
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
     yield __import__("kernels")
     del sys.modules["kernels"]
 
