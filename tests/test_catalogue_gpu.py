@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from opstrata import kernels
 from opstrata.core import Op
+from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
 from opstrata.verify._checks.one_call import check_call
@@ -24,6 +25,8 @@ def name(request):
     name, kernel = request.param
     if reason := OPS[name].kernels[kernel].platform.rejects(get_platform("cuda")):
         pytest.skip(reason)
+    if (name, kernel) == ("scaled_mm", "torch") and is_emulated() and torch.__version__ < "2.13":
+        pytest.skip("before torch 2.13, the CPU that emulates the GPU has no row scales")
     with OPS[name].use(kernel):
         yield name
 

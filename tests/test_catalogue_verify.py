@@ -7,6 +7,7 @@ import torch
 
 from opstrata import kernels
 from opstrata.core import Op
+from opstrata.emulator import is_emulated
 from opstrata.platforms import get_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
 from opstrata.verify import verify
@@ -56,7 +57,8 @@ def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
     ran = set()
     for case, number in itertools.product(cases, range(len(formats))):
         ran |= passed(verify(name, kernel, device=device, case=f"{case} format#{number}"))
-    per_tensor_only = (kernel, device) == ("torch", "cpu") and torch.__version__ < "2.13"
+    runs_on_cpu = device == "cpu" or is_emulated()
+    per_tensor_only = kernel == "torch" and runs_on_cpu and torch.__version__ < "2.13"
     if device != "cpu":  # A GPU runs only the kinds of fp8 that it has.
         platform = get_platform(device)
         lacking = "fnuz" if "fp8" in platform.features else "float8"
