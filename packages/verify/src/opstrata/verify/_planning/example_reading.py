@@ -1,7 +1,10 @@
 """Work out from one example call which of its sizes can change, and which must change together.
 
-Dimensions of one size are taken to be the same size. The rest is found by trying other sizes on the
-reference, or where there is none on the kernel itself.
+Dimensions of one size are taken to be the same size, and share a key. The rest is found by trying
+other sizes on the reference, or where there is none on the kernel itself.
+
+For `x[4, 64]`, `weight[64]` and `out[4, 32]` the keys are the rows, the width and its half. The
+rows can double alone. The other two cannot, and are stuck until the half is tied to the width.
 """
 
 import inspect
@@ -31,7 +34,9 @@ from opstrata.verify._tensors import (
     tensors_of,
 )
 
-_MOST_TRIES = 64
+_MOST_GUESSES_AT_ROWS = 64
+_MOST_GUESSES_AT_TIES = 16
+_LARGEST_MATCH_BY_CHANCE = 4  # An int argument up to this may equal a size by chance.
 _TOO_LARGE_TO_DOUBLE = 2**21  # Elements.
 
 
@@ -39,10 +44,11 @@ def with_outputs_cleaned(
     subject: Subject, example: Arguments, seed: int
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The example without what `torch.empty` left in it, and the tensors that are only written."""
-    tensors, outputs = tensors_of(example), []
-    written = [p for p, t in tensors.items() if subject.writes(p) and is_number_type(t.dtype)]
-    for path in written:
-        tensor = tensors[path]
+    tensors = tensors_of(example)
+    outputs = []
+    for path, tensor in list(tensors.items()):
+        if not subject.writes(path) or not is_number_type(tensor.dtype):
+            continue
         everywhere = torch.ones(tensor.shape, dtype=torch.bool)
         fillings = [refilled(tensor, everywhere, seed + draw) for draw in range(2)]
         if subject.reference is not None and _give_the_same(subject, example, path, fillings):
@@ -54,6 +60,7 @@ def with_outputs_cleaned(
 
 
 def _give_the_same(subject: Subject, example: Arguments, path: str, values: list[Tensor]) -> bool:
+    """Whether the reference's results are the same with either of two values at `path`."""
     first, second = (watched_results(subject, replaced(example, {path: each})) for each in values)
     return first is not None and second is not None and are_identical(first, second)
 
@@ -81,21 +88,26 @@ class ExampleReader:
 
     def _with_rows_apart(self) -> Structure:
         """A batch of 1, or a square, does not show which dimensions count the first's rows."""
-        floats = [p for p, t in self._tensors.items() if t.is_floating_point() and t.ndim]
-        paths = floats or [p for p, t in self._tensors.items() if t.ndim]
-        if not paths:
+        path = self._first_tensor()
+        if path is None:
             return self._keyed(rows=[])
-        path = paths[0]
-        first = self._tensors[path]
-        if len(first) != 1 and len(first) not in first.shape[1:]:
+        row_count, *other_sizes = self._tensors[path].shape
+        if row_count != 1 and row_count not in other_sizes:
             return self._keyed(rows=[])
-        for others in itertools.islice(self._guesses_at_rows(path), _MOST_TRIES):
+        for others in itertools.islice(self._guesses_at_rows(path), _MOST_GUESSES_AT_ROWS):
             structure = self._keyed(rows=[(path, 0), *others])
-            if self._takes(structure, structure.keys[path, 0], 2 * len(first) + 1):
-                return structure
-            if self._can_move(structure, structure.keys[path, 0]):
+            key = structure.keys[path, 0]
+            if self._takes(structure, key, 2 * row_count + 1) or self._can_move(structure, key):
                 return structure
         return self._keyed(rows=[])
+
+    def _first_tensor(self) -> str | None:
+        """The path of the first one that has rows. Floats come before integers."""
+        with_rows = [path for path, tensor in self._tensors.items() if tensor.ndim]
+        for path in with_rows:
+            if self._tensors[path].is_floating_point():
+                return path
+        return with_rows[0] if with_rows else None
 
     def _guesses_at_rows(self, path: str) -> Iterator[Sequence[Extent]]:
         """The other dimensions that may count the same rows, the likeliest set first."""
@@ -105,25 +117,28 @@ class ExampleReader:
             for (other, dim), size in extents_of(self._example).items()
             if size == len(first) and other != path and dim is not None
         ]
+        leading = [(other, dim) for other, dim in alike if dim == 0]
         if len(first) == 1:  # Leaving one out would pass too, by broadcasting.
-            leading = [extent for extent in alike if extent[1] == 0]
             for count in reversed(range(len(leading) + 1)):
                 yield from itertools.combinations(leading, count)
             return
-        yield [(p, dim) for p, dim in alike if dim == 0 and self._tensors[p].ndim == first.ndim]
+        yield [(other, dim) for other, dim in leading if self._tensors[other].ndim == first.ndim]
         for count in range(len(alike) + 1):
             yield from itertools.combinations(alike, count)
 
     def _keyed(self, rows: Sequence[Extent]) -> Structure:
         """With one key for these dimensions, and one for each other size above 1."""
-        names: dict[int | None, str] = {}
+        key_by_size: dict[int | None, str] = {}  # The rows' key is under None.
         keys: dict[Extent, str] = {}
         sizes = {}
-        counts = [(path, 0) for group in self._roles.segments for path in group.forms]
+        segment_counts = [(path, 0) for group in self._roles.segments for path in group.forms]
         for (path, dim), size in extents_of(self._example).items():
+            if dim is None:
+                continue
             is_row = (path, dim) in rows
-            if dim is not None and (size > 1 or is_row or (size == 1 and (path, dim) in counts)):
-                key = names.setdefault(None if is_row else size, key_of((path, dim)))
+            is_one_segment = size == 1 and (path, dim) in segment_counts
+            if size > 1 or is_row or is_one_segment:
+                key = key_by_size.setdefault(None if is_row else size, key_of((path, dim)))
                 keys[path, dim] = key
                 sizes[key] = size
         structure = Structure(sizes, keys, roles=self._roles)
@@ -170,23 +185,26 @@ class ExampleReader:
             return not is_default
         if watched_results(subject, {**self._example, name: value + 1}) is None:
             return True
-        return not is_default and (value > 4 or is_ignored(subject, self._example, name))
+        if is_default:
+            return False
+        return value > _LARGEST_MATCH_BY_CHANCE or is_ignored(subject, self._example, name)
 
     def _with_limits(self, structure: Structure) -> Structure:
         """A mask of infinities can only be cut, and what unknown integers may index must stay."""
         roles = self._roles
-        unknown = [*roles.frozen, *(p for p, role in roles.ranges.items() if not role.limits)]
-        unknown += [group.path for group in roles.segments if group.total is None]
+        unknown = self._unknown_integers()
         largest = max((int(self._tensors[path].max()) for path in unknown), default=-1)
         has_unknown_limits = bool(roles.frozen) or any(
             role.has_hidden_limit for role in roles.ranges.values()
         )
         least, most = {}, {}
-        indexing = {key for (path, _), key in structure.keys.items() if path in unknown}
+        keys_of_unknown = {key for (path, _), key in structure.keys.items() if path in unknown}
         for key, size in structure.sizes.items():
-            if key not in indexing and has_unknown_limits:
+            if key in keys_of_unknown:
+                continue
+            if has_unknown_limits:
                 least[key] = size
-            elif key not in indexing and largest < size:
+            elif largest < size:
                 least[key] = largest + 1
         for (path, _), key in structure.keys.items():
             if path in roles.frozen:
@@ -195,6 +213,14 @@ class ExampleReader:
                 most[key] = structure.sizes[key]
         return replace(structure, least=least, most=most)
 
+    def _unknown_integers(self) -> list[str]:
+        """The paths of the integer tensors that no size is known to bound."""
+        roles = self._roles
+        unknown = list(roles.frozen)
+        unknown += [path for path, role in roles.ranges.items() if not role.limits]
+        unknown += [group.path for group in roles.segments if group.total is None]
+        return unknown
+
     def _with_ties(self, structure: Structure) -> Structure:
         """Sizes that cannot change alone, such as a width and its half, may change together."""
         free = [key for key in structure.shape if key not in structure.most]
@@ -202,22 +228,25 @@ class ExampleReader:
         for key in list(stuck):
             if key not in stuck:
                 continue
-            guesses = list(itertools.islice(self._guesses_at_ties(structure, key, stuck), 16))
-            moving = (each for each in guesses if self._can_move(each, key))
-            if (tied := next(moving, None)) is not None:
-                structure = tied
-                stuck = [each for each in stuck if each != key and each not in tied.ties]
+            guesses = self._guesses_at_ties(structure, key, stuck)
+            for tied in itertools.islice(guesses, _MOST_GUESSES_AT_TIES):
+                if self._can_move(tied, key):
+                    structure = tied
+                    stuck = [each for each in stuck if each != key and each not in tied.ties]
+                    break
         return self._held_back(structure, stuck)
 
     def _guesses_at_ties(
         self, structure: Structure, key: str, stuck: list[str]
     ) -> Iterator[Structure]:
+        """The structure with each set of stuck keys tied to this one, the smallest set first."""
         ties = _possible_ties(structure, key, stuck)
         for count in range(1, len(ties) + 1):
             for chosen in itertools.combinations(ties, count):
                 yield replace(structure, ties={**dict(chosen), **structure.ties})
 
     def _held_back(self, structure: Structure, stuck: list[str]) -> Structure:
+        """With limits on the keys that no tie has freed."""
         least, most = dict(structure.least), dict(structure.most)
         for key in stuck:
             if self._subject.reference is not None:
@@ -229,6 +258,7 @@ class ExampleReader:
         return replace(structure, least=least, most=most)
 
     def _can_move(self, structure: Structure, key: str) -> bool:
+        """Whether the call stays valid when this size alone changes, with those tied to it."""
         size = structure.sizes[key]
         if count_elements(self._example) > _TOO_LARGE_TO_DOUBLE and size > 3:
             return self._takes(structure, key, size // 2)
@@ -239,6 +269,7 @@ class ExampleReader:
         return self._takes(structure, key, 2 * size)
 
     def _takes(self, structure: Structure, key: str, size: int) -> bool:
+        """Whether the example is a valid call with this key at this size."""
         try:
             generator = ExampleInputs(self._example, structure, seed=0, redraws=False)
             arguments = generator.generate(**{key: size})
@@ -250,7 +281,8 @@ class ExampleReader:
 def _possible_ties(structure: Structure, key: str, others: list[str]) -> list[tuple[str, Tie]]:
     """The keys that may follow this one: a multiple, a part or one more, and in other tensors."""
     own = {path for (path, _), each in structure.keys.items() if each == key}
-    size, ties = structure.sizes[key], []
+    size = structure.sizes[key]
+    ties = []
     for other in others:
         if any(path in own for (path, _), each in structure.keys.items() if each == other):
             continue

@@ -8,7 +8,7 @@ import torch
 from opstrata.verify._checks.checker import check_case
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._errors import in_a_line
-from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotChecked, NotRun
+from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotChecked, NotRun, TooLarge
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._running.events import Event, Finished, Started
 from opstrata.verify._running.job import Job
@@ -58,7 +58,10 @@ class Attempts:
             event = replace(event, fault=self._with_config(failure.fault))
         except NotRun as reason:
             event = replace(
-                event, skip_reason=str(reason), is_unchecked=isinstance(reason, NotChecked)
+                event,
+                skip_reason=str(reason),
+                is_unchecked=isinstance(reason, NotChecked),
+                is_too_large=isinstance(reason, TooLarge),
             )
         except Invalid as reason:
             is_invalid = True

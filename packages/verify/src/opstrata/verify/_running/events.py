@@ -41,6 +41,7 @@ class Finished:
         skip_reason: Why it was not run, if it was not.
         counts: False for a case that proved invalid, or was tried only to shrink another.
         is_unchecked: Whether it was this machine that could not run it.
+        is_too_large: Whether it was skipped because the emulator would take too long.
         is_refused: Whether the kernel raised to decline it.
         refused_at: The source line that raised, if so.
         is_empty: Whether one of its sizes is 0.
@@ -63,6 +64,7 @@ class Finished:
     skip_reason: str | None = None
     counts: bool = True
     is_unchecked: bool = False
+    is_too_large: bool = False
     is_refused: bool = False
     refused_at: str = ""
     is_empty: bool = False

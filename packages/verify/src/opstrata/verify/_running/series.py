@@ -21,7 +21,6 @@ MAX_HANGS = 6
 _ENOUGH_FAILURES = 4
 _SHRINKING_RUNS = 24
 _NOT_SHRUNK = (Kind.CRASH, Kind.HANG, Kind.COMPILED)
-_TOO_LARGE = str(TooLarge())
 
 CaseRun = Generator[Event, None, Finished]  # Yields a case's events, and returns how it ended.
 
@@ -70,10 +69,10 @@ class Series:
             if self._is_pointless(case):
                 yield from self._skip(case, "others had failed")
             elif case.grown in too_large and size >= too_large[case.grown]:
-                yield from self._skip(case, _TOO_LARGE)
+                yield from self._skip(case, str(TooLarge()))
             else:
                 event = yield from self._run_or_round(case, baseline)
-                if event.skip_reason == _TOO_LARGE and case.grown and size:
+                if event.is_too_large and case.grown and size:
                     too_large[case.grown] = size
         if turn == 0 and self._target.most_configs > 1:
             for config in range(1, self._target.most_configs + 1):
