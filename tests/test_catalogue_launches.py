@@ -149,6 +149,14 @@ def test_a_replay_takes_new_tensors_and_computes_the_same():
             kernels.rms_norm(inputs[0], weight[1:])
 
 
+def test_shapes_with_as_many_elements_are_not_mistaken_for_each_other():
+    with emulate("h100"):
+        values = torch.randn(96, device="cuda")
+        for shape in [(2, 48), (4, 24), (96,), (2, 2, 24)] * 3:
+            x = values.view(shape)
+            torch.testing.assert_close(kernels.softmax(x), x.softmax(-1))
+
+
 def test_a_tensor_that_was_given_twice_is_not_mistaken_for_the_other():
     with emulate("h100"):
         x, residual, weight = (torch.randn(size, device="cuda") for size in [(2, 8), (2, 8), 8])

@@ -10,7 +10,7 @@ from opstrata.core import Declined
 from opstrata.kernels._checks import expect, refuse_option, refuse_shape
 
 LARGEST_HEAD = 256  # for the Triton kernels
-_TOO_LARGE = Declined(f"takes a head size of at most {LARGEST_HEAD}")
+HEAD_TOO_LARGE = Declined(f"takes a head size of at most {LARGEST_HEAD}")
 
 
 def check_caches(
@@ -37,4 +37,4 @@ def check_options(name: str, scale: float, window: int | None, soft_cap: float |
 def head_fits(query: Tensor, *others: object) -> bool | Declined:
     """Whether a Triton kernel's tile can hold a head."""
     shape = query.shape
-    return len(shape) != 3 or shape[2] <= LARGEST_HEAD or _TOO_LARGE
+    return len(shape) != 3 or shape[2] <= LARGEST_HEAD or HEAD_TOO_LARGE

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from opstrata.core import Declined, op
-from opstrata.kernels._attention.checks import check_caches, check_options, head_fits
+from opstrata.kernels._attention.checks import (
+    HEAD_TOO_LARGE,
+    LARGEST_HEAD,
+    check_caches,
+    check_options,
+)
 from opstrata.kernels._checks import FLOATS, FP8, INDICES, expect, expect_scale, refuse_option
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._precision import matmul, widen
@@ -178,11 +183,14 @@ def _check(
 
 
 def _applies(query: Tensor, key_cache: Tensor, *others: object) -> object:
-    if key_cache.dtype is query.dtype:
-        return head_fits(query)
+    shape = query.shape  # As `head_fits`, whose frame would cost each call a fiftieth more.
+    if len(shape) == 3 and shape[2] > LARGEST_HEAD:
+        return HEAD_TOO_LARGE
+    if key_cache.itemsize > 1:
+        return True
     if reason := FP8_GPU.rejects(get_platform(query.device)):
         return Declined(reason)
-    return head_fits(query) and takes_dtype(key_cache)
+    return takes_dtype(key_cache)
 
 
 _FORMATS = (*dense("query", "key_cache", "value_cache"), *with_fp8_caches("query"))
