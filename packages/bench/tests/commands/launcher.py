@@ -54,3 +54,9 @@ def example():
 
 def is_narrow(x):
     return x.shape[1] < 100
+
+
+def raises_if_wide(x):
+    if x.shape[1] > 1000:
+        raise ValueError("too wide")
+    return True

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opstrata.bench import capture, verify
+from opstrata.bench import Report, capture, verify
 from opstrata.bench._lookup import load_modules
 from opstrata.bench.cli import main
 from opstrata.kernels import rms_norm
@@ -61,6 +61,51 @@ def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_rep
     again = opstrata(*shlex.split(failures["crash"]["command"])[1:])
     assert again.returncode == 1
     assert "SIGSEGV" in again.stdout
+
+
+def test_an_interrupted_verify_keeps_its_failures_and_passes_no_kernel_that_it_left(tmp_path):
+    kernels = ["--kernel", "is_interrupted", "--kernel", "plain"]
+    saved, scripts = tmp_path / "report.json", tmp_path / "scripts"
+    outputs = ["--json", saved, "--scripts", scripts]
+    done = opstrata("verify", *UNRULY, *kernels, "--device", "cpu", *outputs)
+    assert done.returncode == 130, done.stdout + done.stderr
+    report = Report.load(saved)
+    assert [failure.kind for failure in report.failures] == ["wrong dtype"]
+    assert report.failures[0].command in done.stdout
+    assert len(list(scripts.iterdir())) == 1
+    assert report.not_checked == ["unruly::double plain"]
+    assert "some cases were NOT CHECKED: the run was stopped" in report.conclusion.splitlines()[0]
+
+
+def test_a_late_error_in_verify_is_exit_2_and_the_cases_before_it_are_no_pass(tmp_path):
+    assume = ["--assume", "contiguous", "--assume", f"{LAUNCHER}:raises_if_wide"]
+    done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, *assume, "--json", tmp_path / "r.json")
+    assert (done.returncode, "raises_if_wide raised" in done.stderr) == (2, True)
+    (result,) = Report.load(tmp_path / "r.json").results
+    assert (result.status, result.passed > 0) == ("not checked", True)
+
+
+def test_an_interrupted_compile_saves_its_builds_and_is_not_ok(run, tmp_path):
+    kernels = ["--kernel", "plain", "--kernel", "interrupts_compile"]
+    status, out, _ = run("compile", *UNRULY, *kernels, "--json", tmp_path / "built.json")
+    assert (status, "stopped before its end" in out) == (130, True)
+    saved = json.loads((tmp_path / "built.json").read_text())
+    assert (saved["ok"], [build["status"] for build in saved["builds"]]) == (False, ["built"])
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ("--kernel hopper --target sm_80", 0),
+        ("--kernel dies", 1),
+        ("--kernel dies --kernel hopper --target sm_80", 1),
+        ("--kernel dies --kernel plain", 0),
+        ("--kernel plain --dtype float32", 1),
+    ],
+)
+def test_a_compile_that_builds_nothing_fails_unless_the_target_is_excluded(run, options, status):
+    code, out, _ = run("compile", *UNRULY, *options.split())
+    assert (code, "nothing was built" in out) == (status, status == 1)
 
 
 @pytest.mark.exhaustive
@@ -179,7 +224,7 @@ def test_a_slow_compile_is_no_hang():
     [
         ("scale", 0, "float32 x_dim0=4 x_dim1=128  scale_kernel"),
         ("scale_by_metadata", 1, "ValueError: attn_metadata is missing"),
-        ("scale_after_reading", 0, "skipped: it needs real tensors"),
+        ("scale_after_reading", 1, "skipped: it needs real tensors"),
     ],
 )
 def test_compile_takes_a_plain_function_and_judges_no_error_by_its_words(run, name, status, words):

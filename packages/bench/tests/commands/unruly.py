@@ -1,6 +1,8 @@
 """Kernels that take their process down, or do not build. Loaded with --load."""
 
 import ctypes
+import os
+import signal
 import time
 
 import torch
@@ -44,6 +46,22 @@ def _(x):
     if x.shape[-1] == 513:
         time.sleep(600)
     return x * 2
+
+
+@double.kernel("is_interrupted", formats=HALF)
+def _(x):
+    """It is wrong with no tokens, and at a later case the user presses Ctrl-C."""
+    if not len(x):
+        return x.float()
+    if x.shape[-1] == 513:
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+    return x * 2
+
+
+@double.kernel("interrupts_compile", formats=HALF)
+def _(x):
+    raise KeyboardInterrupt
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """From the words of `opstrata verify` and `opstrata compile` to the kernels that they mean."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,13 +21,15 @@ from opstrata.bench._workloads.cases import TimedCase, from_workload
 from opstrata.bench._workloads.memory import too_large
 from opstrata.bench._workloads.workload import Workload
 from opstrata.core import Kernel, Op, registered_ops
-from opstrata.verify import Result
+from opstrata.verify import Report, Result
 from opstrata.verify._api import bound_example, device_of
 from opstrata.verify._assumptions import Premise, parse_assumptions
 from opstrata.verify._checks.target import threads
 from opstrata.verify._errors import UsageError, unknown
 from opstrata.verify._inputs.case import parse_case
 from opstrata.verify._lookup import AnyOp, find_device, find_dtype, has_generator
+from opstrata.verify._running.events import Finished
+from opstrata.verify._running.folding import results_of
 from opstrata.verify._running.isolation import run_isolated
 from opstrata.verify._running.job import Job, ReadyCall, kernels_of
 from opstrata.verify._running.progress import Progress
@@ -54,18 +56,41 @@ class JobNames:
     case: str | None = None
     workload: Path | None = None
 
-    def verify(self, timeout: float) -> Iterator[list[Result]]:
-        """Each kernel's results, as soon as they are known."""
+    def verify(
+        self, timeout: float, show: Callable[[list[Result]], None]
+    ) -> tuple[Report, BaseException | None]:
+        """The report, and any error that stopped the run after its first case.
+
+        `show` gets each kernel's results as soon as they are known. A kernel whose cases the run
+        did not get through keeps its failures, and is otherwise not checked.
+        """
+        results: list[Result] = []
+        error: BaseException | None = None
         with threads(1) as before:  # A child that is forked after OpenMP has started would hang.
             for index, job in enumerate(self.jobs()):
-                if not self.subjects and not has_inputs(job):
-                    reasons = {"the op has no input generator": 1}
-                    yield [Result(job.subject.name, job.kernel_name, "", declined=reasons)]
-                    continue
-                with Progress(job, is_shown=True) as progress:
-                    rebuild = functools.partial(self._job, index)
-                    results = run_isolated(job, rebuild, timeout, before, progress)
-                yield results
+                events: list[Finished] = []
+                if error is None:
+                    try:
+                        own = self._run(index, job, timeout, before, events)
+                    except (Exception, KeyboardInterrupt) as caught:
+                        if not results and not events:
+                            raise
+                        error = caught
+                if error is not None:
+                    own = _stopped(job, events)
+                results += own
+                show(own)
+        return Report(tuple(results)), error
+
+    def _run(
+        self, index: int, job: Job, timeout: float, child_threads: int, events: list[Finished]
+    ) -> list[Result]:
+        if not self.subjects and not has_inputs(job):
+            reasons = {"the op has no input generator": 1}
+            return [Result(job.subject.name, job.kernel_name, "", declined=reasons)]
+        with Progress(job, is_shown=True) as progress:
+            rebuild = functools.partial(self._job, index)
+            return run_isolated(job, rebuild, timeout, child_threads, progress, events=events)
 
     def _job(self, index: int) -> Job:
         return self.jobs()[index]
@@ -158,6 +183,15 @@ class JobNames:
 def has_inputs(job: Job) -> bool:
     op = job.subject.op
     return bool(job.calls) or job.example is not None or (op is not None and has_generator(op))
+
+
+def _stopped(job: Job, events: list[Finished]) -> list[Result]:
+    """The results of a job of which only these cases have ended."""
+    reason = "the run was stopped"
+    if not events:
+        return [Result(job.subject.name, job.kernel_name, "", unchecked=(reason,))]
+    *finished, last = results_of(job, events)
+    return [*finished, replace(last, unchecked=(reason, *last.unchecked))]
 
 
 def _op_at(name: str) -> AnyOp:

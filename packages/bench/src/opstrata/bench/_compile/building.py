@@ -105,12 +105,12 @@ class _Builder:
         self._skipped = Build(job.subject.name, job.kernel_name, target, "skipped")
 
     def builds(self, every_shape: bool) -> Iterator[Build]:
+        if reason := self._excluded():
+            yield replace(self._skipped, reason=reason, is_excluded=True)
+            return
         variants = self._job.variants()
-        reason = self._excluded()
-        if not reason and not variants:
-            reason = "it claims no such format"
-        if reason:
-            yield replace(self._skipped, reason=reason)
+        if not variants:
+            yield replace(self._skipped, reason="it claims no such format")
             return
         seen: set[str] = set()
         for number, variant in enumerate(variants):

@@ -52,7 +52,11 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Build:
-    """One call of one kernel, for one target. `status` is "built", "failed" or "skipped"."""
+    """One call of one kernel, for one target.
+
+    `status` is "built", "failed" or "skipped". It `is_excluded` if it was skipped because the
+    kernel's own requirement rules the target out.
+    """
 
     op: str
     kernel: str
@@ -64,17 +68,28 @@ class Build:
     shape: dict[str, Any] = field(default_factory=dict)
     launches: tuple[BuiltLaunch, ...] = ()
     traffic: Traffic | None = None
+    is_excluded: bool = False
 
 
 @dataclass(frozen=True)
 class CompileReport:
-    """The builds of one run. `str()` gives them as `opstrata compile` does."""
+    """The builds of one run, which `is_stopped` if an error cut it short.
+
+    `str()` gives them as `opstrata compile` does.
+    """
 
     builds: tuple[Build, ...]
+    is_stopped: bool = False
 
     @property
     def ok(self) -> bool:
-        return not self.failures
+        return not (self.failures or self.is_stopped or self.checked_nothing)
+
+    @property
+    def checked_nothing(self) -> bool:
+        """Whether all was skipped, though some kernel is meant for a target."""
+        meant = [build for build in self.builds if not build.is_excluded]
+        return bool(meant) and all(build.status == "skipped" for build in meant)
 
     @property
     def failures(self) -> list[Build]:
@@ -96,7 +111,12 @@ class CompileReport:
         }
         tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
         legend = textwrap.fill(_LEGEND, 100) + "\n\n" if counts["built"] else ""
-        return f"{legend}Calls: {tally or 'none'}"
+        text = f"{legend}Calls: {tally or 'none'}"
+        if self.is_stopped:
+            return f"{text}. The run was stopped before its end."
+        if self.checked_nothing:
+            return f"{text}. FAILED: nothing was built."
+        return text
 
     def save(self, path: _files.PathLike) -> None:
         builds = [asdict(build) for build in self.builds]
@@ -109,7 +129,9 @@ class CompileReport:
                     "ratio": build.traffic.ratio,
                     "shape": _plain(build.traffic.shape),
                 }
-        _files.save(path, "compile", {"ok": self.ok, "builds": builds})
+        _files.save(
+            path, "compile", {"ok": self.ok, "is_stopped": self.is_stopped, "builds": builds}
+        )
 
 
 def _plain(shape: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opstrata.bench.cli import _measuring as options
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console, errors
+from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console, stop_for
 from opstrata.verify._errors import UsageError
 
 if TYPE_CHECKING:
@@ -86,11 +86,7 @@ def bench(
     if ranks.rank == 0 and (results.cases or error is None):
         renderers = [(csv, tables.as_csv), (markdown, tables.as_markdown), (html, page.as_html)]
         _show_and_save(results, json, renderers)
-    if isinstance(error, KeyboardInterrupt):
-        errors.print("Interrupted.")
-        raise typer.Exit(130)
-    if error is not None:
-        raise error
+    stop_for(error)
     raise typer.Exit(0 if results.ok and len(results.cases) == len(plan.cases) else 1)
 
 

@@ -1,5 +1,6 @@
 """`opstrata compile`."""
 
+import itertools
 import os
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from opstrata.bench.cli._shared import (
     OpsOrFunctions,
     console,
     files_named,
+    stop_for,
 )
 
 
@@ -51,13 +53,20 @@ def compile_(
     if shape:
         shapes = from_flags(shape, {k: v for job in jobs for k, v in keys_of(job).items()})
     builds: list[Build] = []
-    for job in jobs:
-        own = compile_job(job, targets, shapes)
-        builds += own.builds
-        console.print(own.table(), end="\n\n", soft_wrap=True)
-    report = CompileReport(tuple(builds))
+    error: BaseException | None = None
+    try:
+        for job, each in itertools.product(jobs, targets):
+            own = compile_job(job, [each], shapes)
+            builds += own.builds
+            console.print(own.table(), end="\n\n", soft_wrap=True)
+    except (Exception, KeyboardInterrupt) as caught:
+        if not builds:
+            raise
+        error = caught
+    report = CompileReport(tuple(builds), is_stopped=error is not None)
     console.print(report.summary(), soft_wrap=True)
     if json is not None:
         report.save(json)
+    stop_for(error)
     if not report.ok:
         raise typer.Exit(1)

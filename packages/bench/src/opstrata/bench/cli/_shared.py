@@ -50,3 +50,12 @@ Device = Annotated[
 def files_named(*names: str | None) -> list[str]:
     """The files or modules in names such as "kernels.py:launcher"."""
     return [name.rpartition(":")[0] for name in names if name]
+
+
+def stop_for(error: BaseException | None) -> None:
+    """End the command for the error that cut its run short, if any did."""
+    if isinstance(error, KeyboardInterrupt):
+        errors.print("Interrupted.")
+        raise typer.Exit(130)
+    if error is not None:
+        raise error

@@ -20,6 +20,7 @@ from opstrata.bench.cli._shared import (
     console,
     errors,
     files_named,
+    stop_for,
 )
 from opstrata.verify._errors import UsageError
 from opstrata.verify._text import plain
@@ -73,7 +74,6 @@ def verify(
         raise UsageError(f"--scripts: {scripts} is no folder, and cannot be made")
 
     from opstrata.bench._jobs import JobNames
-    from opstrata.verify import Report, Result
     from opstrata.verify._report.text import overview
 
     check_outputs([json], [workload, *(load or ()), *files_named(*ops or (), example, reference)])
@@ -92,16 +92,13 @@ def verify(
         case=case,
         workload=workload,
     )
-    results: list[Result] = []
-    for own in names.verify(timeout):
-        results += own
-        console.print(overview(own), soft_wrap=True)
-    report = Report(tuple(results))
+    report, error = names.verify(timeout, lambda own: console.print(overview(own), soft_wrap=True))
     console.print(report.details(), soft_wrap=True)
     if json is not None:
         report.save(json)
     if scripts is not None:
         _save_scripts(report.failures, scripts)
+    stop_for(error)
     if not report.ok:
         raise typer.Exit(1)
 

@@ -78,6 +78,8 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
         yield f"{right} in {counted(sum(each.passed for each in results), 'case')}"
     if assumes:
         yield f"{'also ' if bugs else ''}assumes {phrased(assumes)}"
+    if unchecked := [reason for each in results for reason in each.unchecked]:
+        yield f"some cases were NOT CHECKED: {unchecked[0]}"
     if is_random:
         yield RANDOM
     elif not has_reference:

@@ -33,6 +33,7 @@ def run_isolated(
     threads: int,
     progress: Progress,
     context: Any = None,
+    events: list[Finished] | None = None,
 ) -> list[Result]:
     """The job's results. Each child that dies or hangs fails its case, and another takes over.
 
@@ -44,13 +45,14 @@ def run_isolated(
         progress: Is shown each event.
         context: multiprocessing's, to start the children with. By default a child for a CPU is
             forked, so this process must not have started torch's thread pool.
+        events: An empty list to add each case to as it ends, so that they outlast an error.
     """
     if context is None:
         forks = not _emulator.is_real_gpu(job.device) and sys.platform == "linux"
         if forks and job.subject.function is None and not job.is_quick:
             _torch.import_compiler()
         context = multiprocessing.get_context("fork" if forks else "spawn")
-    supervisor = _Supervisor(timeout, progress)
+    supervisor = _Supervisor(timeout, progress, [] if events is None else events)
     while not supervisor.is_over:
         reader, writer = context.Pipe(duplex=False)
         child = context.Process(target=work, args=(rebuild, supervisor.events, writer, threads))
@@ -68,8 +70,8 @@ def run_isolated(
 class _Supervisor:
     """Collects the events of one child after another."""
 
-    def __init__(self, timeout: float, progress: Progress) -> None:
-        self.events: list[Finished] = []
+    def __init__(self, timeout: float, progress: Progress, events: list[Finished]) -> None:
+        self.events = events
         self.is_over = False
         self._progress = progress
         self._timeout = self._limit = timeout
