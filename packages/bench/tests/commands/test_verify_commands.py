@@ -162,6 +162,15 @@ def test_a_wrong_call_is_one_line_and_exit_2(run, args, words):
     assert words in error
 
 
+@pytest.mark.parametrize("command", ["verify", "compile"])
+def test_two_functions_of_one_name_are_not_taken_for_one(run, tmp_path, command):
+    (tmp_path / "namesake.py").write_text("def scale(x):\n    raise ValueError\n")
+    functions = [f"{tmp_path / 'namesake.py'}:scale", f"{LAUNCHER}:scale"]
+    status, out, error = run(command, *functions, "--example", "example")
+    assert (status, out) == (2, "")
+    assert "--example belongs to one op or function" in error
+
+
 def test_compile_reports_figures_and_skips_an_excluded_target(run, tmp_path):
     kernels = ["--kernel", "hopper", "--kernel", "copies"]
     targets = ["--target", "sm_80", "--target", "h100"]

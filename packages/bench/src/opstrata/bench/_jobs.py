@@ -158,7 +158,8 @@ class JobNames:
                 else:
                     given.append(find_object(name))
         subjects = [subject_of(each, example, reference) for each in given or self._default_ops()]
-        return list({subject.name: subject for subject in subjects}.values())
+        # An op may be named in two ways, and two files may each have a function of one name.
+        return list({id(each.function or each.overload): each for each in subjects}.values())
 
     def _default_ops(self) -> list[AnyOp]:
         """After --load, those that are not wholly opstrata's. Otherwise all."""
