@@ -67,7 +67,10 @@ def test_an_interrupted_verify_keeps_its_failures_and_passes_no_kernel_that_it_l
     kernels = ["--kernel", "is_interrupted", "--kernel", "plain"]
     saved, scripts = tmp_path / "report.json", tmp_path / "scripts"
     outputs = ["--json", saved, "--scripts", scripts]
-    done = opstrata("verify", *UNRULY, *kernels, "--device", "cpu", *outputs)
+    # A shell starts a background job with Ctrl-C ignored, and the tests may be in one.
+    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program += "from opstrata.bench.cli import main; main()"
+    done = python("-c", program, "verify", *UNRULY, *kernels, "--device", "cpu", *outputs)
     assert done.returncode == 130, done.stdout + done.stderr
     report = Report.load(saved)
     assert [failure.kind for failure in report.failures] == ["wrong dtype"]
