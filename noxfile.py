@@ -106,7 +106,7 @@ def lint(session: nox.Session) -> None:
     session.install("ruff~=0.17.0", "clang-format~=21.1")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    sources = [*ROOT.glob("packages/**/native/*.cpp"), *ROOT.glob("packages/**/native/*.h")]
+    sources = [*ROOT.glob("packages/*/src/**/*.cpp"), *ROOT.glob("packages/*/src/**/*.h")]
     session.run("clang-format", "--dry-run", "-Werror", *map(str, sources), log=False)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from opstrata.emulator import emulate
-from opstrata.emulator._compiler.cross import TARGETS, cross_compile
+from opstrata.emulator._session.cross import TARGETS, cross_compile
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from opstrata.emulator import _gpu
-from opstrata.emulator._compiler.assembly import _performance_warnings
-from opstrata.emulator._compiler.cross import cross_compile
+from opstrata.emulator._analysis.assembly import _performance_warnings
+from opstrata.emulator._session.cross import cross_compile
 from opstrata.platforms import use_platform
 
 

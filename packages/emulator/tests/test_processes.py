@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from opstrata.emulator import KernelFault, Unsupported, emulate, is_emulated
+from opstrata.emulator._base.building import BuildError
 from opstrata.emulator._engine import build
 
 KERNELS = """
@@ -311,7 +312,7 @@ def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, write):
         """,
     )
     (tmp_path / "compiler").chmod(0o755)
-    code = "from opstrata.emulator._engine.build import *; print(built_library().read_text())"
+    code = "from opstrata.emulator._engine.build import *; print(built_machine().read_text())"
     variables = {"CXX": str(tmp_path / "compiler"), "OPSTRATA_CACHE_DIR": str(tmp_path / "cache")}
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: python(tmp_path, "-c", code, **variables), range(2)))
@@ -322,5 +323,5 @@ def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, write):
 def test_a_missing_compiler_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("OPSTRATA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "absent")
-    with pytest.raises(build.BuildError, match=r"needs a C\+\+20 compiler.*absent"):
-        build.built_library()
+    with pytest.raises(BuildError, match=r"needs a C\+\+20 compiler.*absent"):
+        build.built_machine()

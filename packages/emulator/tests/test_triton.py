@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from opstrata.emulator import KernelFault, emulate
-from opstrata.emulator._probing import probing
-from opstrata.emulator._session import OverBudget
+from opstrata.emulator._runtime.session import OverBudget
+from opstrata.emulator._session.probing import probing
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opstrata.core import op
 from opstrata.emulator import Unsupported, emulate
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._runtime.session import unsupported
 from opstrata.platforms import Requirement
 from opstrata.verify import verify
 

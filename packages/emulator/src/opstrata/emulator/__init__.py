@@ -1,8 +1,8 @@
 """An emulated GPU: run any project's Triton code on a CPU, with every launch checked."""
 
-from opstrata.emulator._api import emulate, is_emulated
-from opstrata.emulator._findings import Hazard, KernelFault, Kind, Unsupported
-from opstrata.emulator._session import EmulatedGpu, Launch
+from opstrata.emulator._base.findings import Hazard, KernelFault, Kind, Unsupported
+from opstrata.emulator._runtime.session import EmulatedGpu, Launch
+from opstrata.emulator._session.api import emulate, is_emulated
 
 __all__ = [
     "EmulatedGpu",

@@ -6,9 +6,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from opstrata.emulator._api import Options
-from opstrata.emulator._findings import Unsupported
-from opstrata.emulator._process import print_findings, process_wide
+from opstrata.emulator._base.findings import Unsupported
+from opstrata.emulator._session.api import Options
+from opstrata.emulator._session.process import print_findings, process_wide
 
 _UNSUPPORTED = 77  # What test harnesses take for "skipped".
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
-from opstrata.emulator._api import Options
-from opstrata.emulator._findings import KernelFault, Unsupported
-from opstrata.emulator._process import process_wide
-from opstrata.emulator._session import Session, hazard_key
+from opstrata.emulator._base.findings import KernelFault, Unsupported
+from opstrata.emulator._runtime.session import Session, hazard_key
+from opstrata.emulator._session.api import Options
+from opstrata.emulator._session.process import process_wide
 
 __all__: list[str] = []
 
@@ -74,10 +74,11 @@ def _start(config: pytest.Config, given: Any) -> None:
 
 def _build_machine() -> None:
     """Now, so that the first test's time limit does not pay for it."""
-    from opstrata.emulator._engine.build import BuildError, built_library
+    from opstrata.emulator._base.building import BuildError
+    from opstrata.emulator._engine.build import built_machine
 
     try:
-        built_library()
+        built_machine()
     except BuildError as error:
         raise pytest.UsageError(str(error)) from None
 

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 import torch
 
 from opstrata.emulator import is_emulated
-from opstrata.emulator._engine.build import BuildError
-from opstrata.emulator._launching import work_done
-from opstrata.emulator._probing import lend_to_gpu, on_second_gpu, probing, reporting
-from opstrata.emulator._session import KernelRun, OverBudget, Session
+from opstrata.emulator._base.building import BuildError
+from opstrata.emulator._runtime.launching import work_done
+from opstrata.emulator._runtime.session import KernelRun, OverBudget, Session
+from opstrata.emulator._session.probing import lend_to_gpu, on_second_gpu, probing, reporting
 
 HAS_TRITON = find_spec("triton") is not None
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._device import aten, storages
 from opstrata.emulator._device.calls import GpuMode, call_custom
 from opstrata.emulator._device.execution import place_early
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._patching import Patch
-from opstrata.emulator._session import current_runtime
+from opstrata.emulator._runtime.session import current_runtime
 
 
 def autograd_patches() -> list[Patch]:

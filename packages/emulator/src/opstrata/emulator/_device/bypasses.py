@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.meta_utils import MetaConverter  # What makes a fake of a real tensor.
 
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._device import aten, storages, torch_private
 from opstrata.emulator._device.calls import GpuMode
 from opstrata.emulator._device.placement import tensors_in
-from opstrata.emulator._patching import Patch
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._runtime.session import unsupported
 
 # What needs a real driver, its allocator, or one of NVIDIA's libraries.
 _NOT_IN_TORCH_CUDA = """clock_rate current_blas_handle host_memory_stats list_gpu_processes

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.emulator._device import aten, extensions, storages, torch_private
+from opstrata.emulator._device import aten, storages, torch_private
 from opstrata.emulator._device.methods import getter
 from opstrata.emulator._device.placement import call_tracked, tensors_in
 from opstrata.emulator._device.runtime import Runtime, runtime
 from opstrata.emulator._device.untracked import call_on, call_untracked
-from opstrata.emulator._session import current_runtime, unsupported
+from opstrata.emulator._runtime.session import current_runtime, unsupported
+from opstrata.emulator._session import extensions
 
 # Calls whose answer is the same wherever the tensor is.
 _ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "requires_grad", "grad", "grad_fn")

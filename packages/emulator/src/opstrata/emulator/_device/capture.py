@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._device import generators, storages, torch_private
 from opstrata.emulator._device.runtime import cuda_error
-from opstrata.emulator._findings import Hazard, Kind
-from opstrata.emulator._session import current_session
+from opstrata.emulator._runtime.session import current_session
 
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # These change only a tensor's shape or storage, on the host.

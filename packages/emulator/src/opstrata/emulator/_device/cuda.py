@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from opstrata.emulator import _gpu
+from opstrata.emulator._base import gpus
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._device import generators, graphs, memory_statistics, streams
 from opstrata.emulator._device.runtime import Runtime, runtime
-from opstrata.emulator._patching import Patch
-from opstrata.emulator._session import current_runtime
+from opstrata.emulator._runtime.session import current_runtime
 from opstrata.platforms import Platform
 
 # What a CPU build of torch claims to have been built with.
@@ -43,24 +43,24 @@ class DeviceProperties:
     pci_domain_id: int = 0
     shared_memory_per_block: int = 48 * 1024
     regs_per_multiprocessor: int = 65536
-    max_threads_per_block: int = _gpu.MOST_THREADS
+    max_threads_per_block: int = gpus.MOST_THREADS
     max_threads_per_multi_processor: int = 2048
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
 
 
 def properties(platform: Platform, index: int) -> DeviceProperties:
-    shared = _gpu.shared_memory_bytes(platform)
+    shared = gpus.shared_memory_bytes(platform)
     return DeviceProperties(
         platform.name,
-        *_gpu.capability(platform),
-        gcnArchName=f"{_gpu.triton_arch(platform)}:sramecc+:xnack-"
+        *gpus.capability(platform),
+        gcnArchName=f"{gpus.triton_arch(platform)}:sramecc+:xnack-"
         if platform.is_hip()
         else platform.name,
-        total_memory=_gpu.memory_bytes(platform),
-        multi_processor_count=_gpu.multiprocessors(platform),
+        total_memory=gpus.memory_bytes(platform),
+        multi_processor_count=gpus.multiprocessors(platform),
         L2_cache_size=platform.l2_bytes or 40 * 2**20,
-        warp_size=_gpu.warp_size(platform),
+        warp_size=gpus.warp_size(platform),
         shared_memory_per_block_optin=shared,
         shared_memory_per_multiprocessor=shared if platform.is_hip() else shared + 1024,
         uuid=uuid.UUID(int=index + 1),
@@ -147,7 +147,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
 
 
 def _arch_name(platform: Platform) -> str:
-    return f"{'' if platform.is_hip() else 'sm_'}{_gpu.triton_arch(platform)}"
+    return f"{'' if platform.is_hip() else 'sm_'}{gpus.triton_arch(platform)}"
 
 
 def _while_emulating(owner: Any, name: str, stand_in: Callable[..., Any]) -> Patch:

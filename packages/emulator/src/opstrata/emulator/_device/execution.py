@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opstrata.emulator._device import aten, generators, numerics, storages
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._session import current_runtime, unsupported
+from opstrata.emulator._runtime.session import current_runtime, unsupported
 
 _EMPTY = (
     "empty",

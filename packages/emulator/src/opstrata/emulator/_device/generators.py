@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._runtime.session import unsupported
 
 _CpuGenerator = torch.Generator
 

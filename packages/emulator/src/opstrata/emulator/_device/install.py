@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from opstrata.emulator._base.imports import on_import
+from opstrata.emulator._base.patching import Patch, Patches, patched
 from opstrata.emulator._device import calls, cuda, torch_private
 from opstrata.emulator._device.autograd import autograd_patches
 from opstrata.emulator._device.bypasses import bypass_patches, extension_builder_patches
 from opstrata.emulator._device.nvml import nvml_patches
 from opstrata.emulator._device.runtime import Runtime, runtime
 from opstrata.emulator._device.serialization import serialization_patch
-from opstrata.emulator._imports import on_import
-from opstrata.emulator._patching import Patch, Patches, patched
 from opstrata.platforms import _detect, use_platform
 
 # What is applied now, outermost first.

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from opstrata.emulator import _gpu
+from opstrata.emulator._base import gpus
 from opstrata.emulator._device import storages
 from opstrata.emulator._device.runtime import runtime
 
@@ -23,7 +23,7 @@ def reset_peak(device: int) -> None:
 
 def free_and_total(device: Any = None) -> tuple[int, int]:
     """No more is free than the host has, so that a test that asks first does not exhaust it."""
-    total = _gpu.memory_bytes(runtime().platform)
+    total = gpus.memory_bytes(runtime().platform)
     free = max(total - storages.allocated_bytes[runtime().index_of(device)], 0)
     with contextlib.suppress(OSError):
         if available := re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text()):

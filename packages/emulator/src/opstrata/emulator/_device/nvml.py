@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._device import storages
 from opstrata.emulator._device.cuda import DeviceProperties, properties
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._patching import Patch
 
 _DRIVER_VERSION, _CUDA_VERSION = "580.65.06", 13000
 

@@ -9,7 +9,7 @@ from opstrata.emulator._device import aten, generators, storages, torch_private
 from opstrata.emulator._device.execution import note_host_copy, run_on_gpu
 from opstrata.emulator._device.methods import HANDLERS, as_device
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._runtime.session import unsupported
 
 # Calls that take host tensors beside GPU ones.
 _MIXING = frozenset(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opstrata.emulator._session import current_runtime
+from opstrata.emulator._runtime.session import current_runtime
 from opstrata.platforms import Platform
 
 if TYPE_CHECKING:

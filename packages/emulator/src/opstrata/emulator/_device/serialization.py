@@ -3,9 +3,9 @@
 import torch
 from torch import UntypedStorage
 
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._device import storages
 from opstrata.emulator._device.runtime import runtime
-from opstrata.emulator._patching import Patch
 
 
 def serialization_patch() -> Patch:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from opstrata.emulator._device.runtime import Runtime
-from opstrata.emulator._session import unsupported
+from opstrata.emulator._runtime.session import unsupported
 
 
 def call_untracked(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:

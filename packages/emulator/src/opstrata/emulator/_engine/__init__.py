@@ -1,1 +1,1 @@
-"""Run a lowered kernel on the native machine, whose C++ is in native/."""
+"""Run a lowered kernel on the native machine, whose C++ is in the folders here."""

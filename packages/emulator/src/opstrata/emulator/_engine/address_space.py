@@ -1,4 +1,4 @@
-"""Describe to the machine the memory that a launch may touch. See native/address_space.h."""
+"""Describe to the machine the memory that a launch may touch. See core/address_space.h."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
 
-from opstrata.emulator._engine.build import built_library
-from opstrata.emulator._findings import Unsupported
+from opstrata.emulator._base.findings import Unsupported
+from opstrata.emulator._engine.build import built_machine
 
 
 class Status(enum.IntEnum):
@@ -93,7 +93,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 @functools.cache
 def machine() -> ctypes.CDLL:
     """The library, which is built first if it has to be."""
-    library = ctypes.CDLL(str(built_library()))
+    library = ctypes.CDLL(str(built_machine()))
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._engine import binding
 from opstrata.emulator._engine.address_space import AddressSpace
 from opstrata.emulator._engine.binding import Progress, RawFinding, Settings, Status
 from opstrata.emulator._engine.printing import print_lanes
 from opstrata.emulator._engine.stores import StoreLog
-from opstrata.emulator._findings import Unsupported
 from opstrata.emulator._ir.locations import Locations, SourceLine
-from opstrata.emulator._lowering.dots import is_tf32_dot
 from opstrata.emulator._lowering.encoding import encode
 from opstrata.emulator._lowering.kernel import lower
+from opstrata.emulator._lowering.rules.dots import is_tf32_dot
 from opstrata.emulator._lowering.translator import Target
 
 # Work is counted in lanes. After this much, some milliseconds, Python gets to handle signals.

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from opstrata.emulator._findings import Unsupported
+from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.locations import unescaped
 from opstrata.emulator._ir.types import Type, parse_type
 

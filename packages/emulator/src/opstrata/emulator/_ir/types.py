@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from opstrata.emulator._findings import Unsupported
+from opstrata.emulator._base.findings import Unsupported
 
 POINTER = "ptr"
 FLOAT8 = ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f8E5M2FNUZ")

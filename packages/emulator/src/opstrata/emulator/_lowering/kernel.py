@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from opstrata.emulator._ir.parser import parse_module
 from opstrata.emulator._ir.types import Type
+from opstrata.emulator._lowering.dataflow import Use, analyse
+from opstrata.emulator._lowering.program import Program
 
 # Importing a file of rules registers them.
-from opstrata.emulator._lowering import (  # noqa: F401
+from opstrata.emulator._lowering.rules import (  # noqa: F401
     arithmetic,
     assembly,
     control,
@@ -16,8 +18,6 @@ from opstrata.emulator._lowering import (  # noqa: F401
     reductions,
     shapes,
 )
-from opstrata.emulator._lowering.dataflow import Use, analyse
-from opstrata.emulator._lowering.program import Program
 from opstrata.emulator._lowering.translator import Target, Translator
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from opstrata.emulator._findings import Unsupported
+from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Block, Operation
 from opstrata.emulator._ir.types import POINTER, WIDTHS
 from opstrata.emulator._lowering.builder import Builder

@@ -11,7 +11,7 @@ import torch
 from opstrata.emulator._device import storages
 from opstrata.emulator._device.execution import is_inside_call
 from opstrata.emulator._engine.address_space import Allocation, Extent, View
-from opstrata.emulator._session import Session
+from opstrata.emulator._runtime.session import Session
 
 _FLOAT_FORMATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 _NOTHING = Allocation(0, 0)

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from opstrata.emulator._cache import cache_folder
-from opstrata.emulator._patching import Patch
-from opstrata.emulator._session import current_session
+from opstrata.emulator._base.cache import cache_folder
+from opstrata.emulator._base.patching import Patch
+from opstrata.emulator._runtime.session import current_session
 from opstrata.emulator._triton.package import Triton
 
 # Part of the cache's key. It goes up when what an emulated build holds changes.

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from opstrata.emulator import _gpu
-from opstrata.emulator._patching import Patch, patched
-from opstrata.emulator._session import current_session
+from opstrata.emulator._base import gpus
+from opstrata.emulator._base.patching import Patch, patched
+from opstrata.emulator._runtime.session import current_session
 from opstrata.emulator._triton.backend import is_emulating
 from opstrata.emulator._triton.driver import run_once
 from opstrata.emulator._triton.package import Triton
@@ -29,7 +29,7 @@ def _scope() -> Hashable:
     """Builds and choices last from one block to the next, for as long as this is the same."""
     session = current_session()
     assert session is not None
-    return _gpu.triton_arch(session.gpu.platform), is_emulating(), session.compiles
+    return gpus.triton_arch(session.gpu.platform), is_emulating(), session.compiles
 
 
 def _apart(owner: type, name: str, create: Callable[[Any], Any]) -> Patch:

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from opstrata.emulator import _gpu
-from opstrata.emulator._compiler.assembly import usage
-from opstrata.emulator._compiler.limits import exceeded_limit
-from opstrata.emulator._patching import Patch
+from opstrata.emulator._analysis.assembly import usage
+from opstrata.emulator._analysis.limits import exceeded_limit
+from opstrata.emulator._base import gpus
+from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._triton.backend import real_compiler
 from opstrata.emulator._triton.launcher import Launcher
 from opstrata.emulator._triton.package import Triton
@@ -82,7 +82,7 @@ class EmulatedKernel:
 
     @property
     def n_max_threads(self) -> int:
-        return _gpu.MOST_THREADS
+        return gpus.MOST_THREADS
 
     @property
     def run(self) -> Any:
@@ -93,8 +93,8 @@ class EmulatedKernel:
         """Where Triton would load the binary."""
         facts = self.emulated_metadata
         threads = facts.num_warps * facts.target.warp_size
-        if threads > _gpu.MOST_THREADS:
-            raise self.triton.errors.OutOfResources(threads, _gpu.MOST_THREADS, "threads")
+        if threads > gpus.MOST_THREADS:
+            raise self.triton.errors.OutOfResources(threads, gpus.MOST_THREADS, "threads")
         if self._run is None:
             self._run = Launcher(self)
             self.function = id(self)  # The driver's handle, which launch hooks are given.

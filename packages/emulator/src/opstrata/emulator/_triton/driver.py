@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opstrata.emulator import _gpu
-from opstrata.emulator._session import Session, current_session, unsupported
+from opstrata.emulator._base import gpus
+from opstrata.emulator._runtime.session import Session, current_session, unsupported
 from opstrata.emulator._triton.package import Triton
 
 
@@ -58,7 +58,7 @@ class Driver:
         return 0 if runtime is None else runtime.current_stream(device).cuda_stream
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        return _gpu.capability(_session().gpu.platform)
+        return gpus.capability(_session().gpu.platform)
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cuda", self.get_current_device())
@@ -81,10 +81,10 @@ class Driver:
     def get_device_properties(self, device: int | None = None) -> dict[str, Any]:
         platform = _session().gpu.platform
         return {
-            "arch": str(_gpu.triton_arch(platform)),
-            "max_shared_mem": _gpu.shared_memory_bytes(platform),
+            "arch": str(gpus.triton_arch(platform)),
+            "max_shared_mem": gpus.shared_memory_bytes(platform),
             "max_num_regs": 65536,
             "max_threads_per_sm": 2048,
-            "multiprocessor_count": _gpu.multiprocessors(platform),
-            "warpSize": _gpu.warp_size(platform),
+            "multiprocessor_count": gpus.multiprocessors(platform),
+            "warpSize": gpus.warp_size(platform),
         }

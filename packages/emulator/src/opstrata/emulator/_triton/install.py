@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from opstrata.emulator._imports import on_import
-from opstrata.emulator._patching import patched
+from opstrata.emulator._base.imports import on_import
+from opstrata.emulator._base.patching import patched
 from opstrata.emulator._triton.backend import compiler_patches
 from opstrata.emulator._triton.caches import cache_patches
 from opstrata.emulator._triton.compiled import compiled_kernel_patch

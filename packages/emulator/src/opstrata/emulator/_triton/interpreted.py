@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from opstrata.emulator._patching import patched
+from opstrata.emulator._base.patching import patched
 from opstrata.emulator._triton.package import Triton
 
 # Each interpreted function that has been found, by its id, and its attributes as a JITFunction.

@@ -5,13 +5,13 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
-from opstrata.emulator._checks.barriers import BarrierCheck
+from opstrata.emulator._analysis.barriers import BarrierCheck
+from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
 from opstrata.emulator._device import storages
 from opstrata.emulator._engine.kernel import Kernel
-from opstrata.emulator._findings import Hazard, Kind, Unsupported
-from opstrata.emulator._launching import run_launch
 from opstrata.emulator._lowering.translator import Target
-from opstrata.emulator._session import Launch, Session, current_session, unsupported
+from opstrata.emulator._runtime.launching import run_launch
+from opstrata.emulator._runtime.session import Launch, Session, current_session, unsupported
 from opstrata.emulator._triton.arguments import Pointer, flatten
 from opstrata.emulator._triton.backend import laid_out
 

@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from opstrata.emulator import _gpu
+from opstrata.emulator._base import gpus
 from opstrata.platforms import Platform
 
 
@@ -30,7 +30,7 @@ class Triton:
     def target(self, platform: Platform) -> Any:
         backend = "hip" if platform.is_hip() else "cuda"
         return self.compiler.GPUTarget(
-            backend, _gpu.triton_arch(platform), _gpu.warp_size(platform)
+            backend, gpus.triton_arch(platform), gpus.warp_size(platform)
         )
 
 

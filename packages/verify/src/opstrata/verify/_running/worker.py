@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 _BEAT_SECONDS = 0.25
 # A thread that is in one of these modules, or in a copy of Triton's compiler, is compiling.
 _COMPILERS = (
-    "opstrata.emulator._engine.build",
+    "opstrata.emulator._base.building",
     "opstrata.emulator._lowering",
     "subprocess",
     "torch._dynamo.convert_frame",

@@ -1,0 +1,1 @@
+"""What every layer needs: the kinds of news, the facts of each GPU, patches and builds."""

@@ -1,0 +1,153 @@
+// Cuts an access into runs of neighbouring addresses, and stops it before it leaves its tensor.
+#pragma once
+
+#include "core/launch.h"
+
+// Every instruction that touches memory has its pointers first and its mask second.
+class Access {
+ public:
+  Access(Program& program, const Instruction& instruction, Index width, bool writes)
+      : program_(program),
+        instruction_(instruction),
+        pointers_(program.lanes<Pointer>(instruction.in[0])),
+        mask_(instruction.in[1] ? program.lanes<Byte>(instruction.in[1]) : nullptr),
+        lanes_(instruction.in[0].lanes),
+        width_(width),
+        writes_(writes) {
+    const Sink sink = writes ? Sink::kResult : Sink::kLoadAddress;
+    program.launch.report_marks(program, instruction, instruction.in[1], nullptr, sink);
+    program.launch.report_marks(program, instruction, instruction.in[0], mask_, sink);
+    if (mask_ && !std::memchr(mask_, 0, lanes_)) mask_ = nullptr;
+    if (program.launch.settings.tracks_overflow) check_wrapped_offsets();
+  }
+
+  // Null if every lane is on.
+  const Byte* mask() const { return mask_; }
+
+  // Calls `visit` with each run, once it is known to lie inside its tensor.
+  template <class Visit>
+  void for_each_run(Visit visit) {
+    for (Index lane = first_on(0); lane < lanes_;) {
+      const Index end = end_of_run(lane);
+      const Pointer pointer = pointers_[lane];
+      const Run run{program_.launch.memory.view_of(pointer), address_of(pointer), lane, end - lane,
+                    width_};
+      if (!is_plainly_inside(run.view, run.address, run.address + run.bytes())) check(run);
+      visit(run);
+      lane = first_on(end);
+    }
+  }
+
+  // For an access whose lanes are scattered: the one dense tensor that holds them all, if any.
+  View* dense_view_if_scattered() const {
+    const Index first = first_on(0);
+    if (lanes_ - first < kBlock || end_of_run(first) - first > 2) return nullptr;
+    const Pointer start = pointers_[first];
+    Index low = 0, high = 0, all_bits = 0;
+    for (Index lane = first; lane < lanes_; ++lane) {
+      const Index distance = !mask_ || mask_[lane] ? pointers_[lane] - start : 0;
+      low = std::min(low, distance);
+      high = std::max(high, distance);
+      all_bits |= distance;
+    }
+    const Index reach = Index{1} << kTagShift;
+    if (all_bits % width_ || low < -reach || high > reach) return nullptr;
+    View* view = program_.launch.memory.view_of(start);
+    const Address address = address_of(start);
+    return is_plainly_inside(view, address + low, address + high + width_) ? view : nullptr;
+  }
+
+ private:
+  static constexpr Index kBlock = 16;
+
+  Index first_on(Index lane) const {
+    if (!mask_ || lane == lanes_ || mask_[lane]) return lane;
+    const void* found = std::memchr(mask_ + lane, 1, lanes_ - lane);
+    return found ? static_cast<const Byte*>(found) - mask_ : lanes_;
+  }
+
+  Index end_of_run(Index start) const {
+    const Pointer* pointers = pointers_;
+    const Pointer width = width_;
+    const auto continues = [&](Index lane) {
+      return lane < lanes_ && pointers[lane] - pointers[lane - 1] == width &&
+             (!mask_ || mask_[lane]);
+    };
+    Index end = start + 1;
+    if (!continues(end)) return end;
+    // Whole stretches are compared without a branch, so that the compiler vectorises them. Each is
+    // as long as the run so far, since runs mostly end at a power of two.
+    for (Index length = kBlock - 1; end + length <= lanes_ && continues(end);
+         length = end - start) {
+      Pointer stray = 0;
+      for (Index i = end; i < end + length; ++i) stray |= (pointers[i] - pointers[i - 1]) ^ width;
+      if (stray || (mask_ && std::memchr(mask_ + end, 0, length))) break;
+      end += length;
+    }
+    while (continues(end)) ++end;
+    return end;
+  }
+
+  bool is_plainly_inside(const View* view, Address begin, Address end) const {
+    if (!view || view->extents.empty() || (begin & (width_ - 1))) return false;
+    const Extent& extent = view->extents.front();
+    return extent.steps.empty() && begin >= extent.begin && end <= extent.end &&
+           (extent.is_writable || !writes_);
+  }
+
+  void check(const Run& run) const {
+    if (!run.view) stop("wild_pointer", nullptr, run.address);
+    const Address end = run.address + run.bytes();
+    for (Address address = run.address; address < end;) {
+      const auto holds = [&](const Extent& extent) { return extent.room_at(address) > 0; };
+      const auto extent = std::find_if(run.view->extents.begin(), run.view->extents.end(), holds);
+      if (extent == run.view->extents.end()) {
+        const Index lane = (address - run.address) / width_;
+        const bool wrapped = has_wrapped(run.lane + lane, Index{1} << 32);
+        stop(wrapped ? "overflow" : "out_of_bounds", run.view, run.address + lane * width_);
+      }
+      if (writes_ && !extent->is_writable) stop("read_only", run.view, address);
+      address += extent->room_at(address);
+    }
+    if (run.address & (width_ - 1)) stop("misaligned", run.view, run.address);
+  }
+
+  // An offset that wraps all the way round lands inside its tensor, on the wrong element.
+  void check_wrapped_offsets() const {
+    if (!program_.marks(instruction_.in[0])) return;
+    for (Index lane = first_on(0); lane < lanes_; lane = first_on(lane + 1)) {
+      if (has_wrapped(lane, width_ << 32)) {
+        stop("overflow", program_.launch.memory.view_of(pointers_[lane]),
+             address_of(pointers_[lane]));
+      }
+    }
+  }
+
+  // Whether 32-bit arithmetic overflowed on the way to this lane's address, and the tensor holds
+  // another address that is the same but for a multiple of `period`.
+  bool has_wrapped(Index lane, Index period) const {
+    const Mark* marks = program_.marks(instruction_.in[0]);
+    const View* view = program_.launch.memory.view_of(pointers_[lane]);
+    if (!marks || marks[lane] != kOverflowed || !view) return false;
+    const Address address = address_of(pointers_[lane]);
+    for (const Extent& extent : view->extents) {
+      const Address first = extent.begin + ((address - extent.begin) & (period - 1));
+      for (Address meant = first; meant < extent.end; meant += period) {
+        if (meant != address && extent.room_at(meant)) return true;
+      }
+    }
+    return false;
+  }
+
+  [[noreturn]] void stop(const char* code, const View* view, Address address) const {
+    program_.launch.fault(program_, {code, instruction_.number, view ? view->number : -1, address});
+  }
+
+  Program& program_;
+  const Instruction& instruction_;
+  const Pointer* pointers_;
+  const Byte* mask_;
+  const Index lanes_;
+  const Index width_;
+  const bool writes_;
+};

@@ -1,0 +1,96 @@
+"""Run one launch in the current session, and report what it shows."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+from opstrata.emulator._analysis.barriers import BarrierCheck
+from opstrata.emulator._analysis.messages import Context
+from opstrata.emulator._base import gpus
+from opstrata.emulator._base.findings import Hazard, Kind
+from opstrata.emulator._device import storages
+from opstrata.emulator._engine.address_space import AddressSpace, View
+from opstrata.emulator._engine.binding import Settings
+from opstrata.emulator._engine.kernel import Kernel
+from opstrata.emulator._lowering.dataflow import ANYWHERE
+from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session
+
+# Kernels from several threads run one at a time, so that atomics are atomic among them too.
+_running = threading.RLock()
+_work_in_process = [0]
+_SAMPLED_PROGRAMS = 5  # On each axis. See `sampled_id` in launch.cpp.
+_WORK_TO_START = 1_000_000  # What Python spends on a launch, which matters if only a sample runs.
+
+
+def work_done() -> int:
+    """In all launches of this process so far, in lanes."""
+    return _work_in_process[0]
+
+
+def run_launch(
+    session: Session,
+    kernel: Kernel,
+    barriers: BarrierCheck,
+    launch: Launch,
+    arguments: Sequence[int | View],
+    storages_used: object,
+) -> None:
+    """Raises KernelFault, once the hazards that came before the fault have been listed."""
+    platform, probe = session.gpu.platform, session.probe
+    if problem := gpus.grid_problem(launch.grid, platform):
+        raise session.fault(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
+    session.gpu.launches.append(launch)
+    if min(launch.grid) <= 0:
+        return
+    grid: Sequence[int] = launch.grid
+    if probe.samples_grids:
+        grid = [min(size, _SAMPLED_PROGRAMS) for size in grid]
+        session.work += _WORK_TO_START
+
+    def on_work(done: int, ahead: float | None) -> None:
+        session.work += done
+        _work_in_process[0] += done
+        if ahead is None:
+            return
+        # The first programs of a sample matter most, so they run even if the rest will not.
+        expected = session.work if probe.samples_grids else session.work + ahead
+        if expected > probe.budget:
+            raise OverBudget
+
+    if session.work + math.prod(grid) * len(kernel.instructions) > probe.budget:
+        raise OverBudget
+    # Held until the launch ends, so that none is freed under it.
+    reachable = storages.reachable_from_gpu() if ANYWHERE in kernel.uses else []
+    others = [storages.allocation_of(storage) for storage in reachable]
+    if ANYWHERE in kernel.uses and probe.bounds is not None:
+        others += [views[0].allocation for views in probe.bounds.values()]
+    memory = AddressSpace(arguments, kernel.uses, others)
+    settings = Settings(
+        grid=tuple(grid),
+        full_grid=launch.grid,
+        is_sampled=probe.samples_grids,
+        logs_stores=probe.keeps_runs,
+        resident_programs=gpus.resident_programs(platform, kernel.target.warps),
+        multiprocessors=gpus.multiprocessors(platform),
+        has_signals=memory.has_signals,
+        tracks_overflow=memory.can_overflow,
+        counts_bytes=probe.counts_bytes,
+        has_exact_dots=probe.has_exact_dots,
+        has_nan_for_undefined=probe.has_nan_for_undefined,
+    )
+    with _running:
+        outcome = kernel.run(settings, memory, on_work)
+    if probe.keeps_runs:
+        session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
+    session.bytes_requested += outcome.bytes_requested
+    session.bytes_moved += outcome.bytes_moved
+
+    judged = (barriers.judge(meeting) for meeting in outcome.meetings)
+    findings = outcome.findings + [finding for finding in judged if finding is not None]
+    context = Context(kernel, launch.grid, memory)
+    faults = [context.describe(finding) for finding in findings if finding.is_fault]
+    for finding in findings:
+        if not finding.is_fault and not (faults and session.is_strict):
+            session.hazard(context.describe(finding))
+    if faults:
+        raise session.fault(faults[0])
