@@ -63,6 +63,7 @@ SYNCS = {
     "equal": lambda x: torch.equal(x, x),
     "as a size": lambda x: x[: x.sum().long()],
     "from the host": lambda x: torch.tensor([1.0, 2.0], device="cuda"),
+    "a number into an element": lambda x: x.__setitem__(0, 1.0),
     "list index": lambda x: x[[0, 1]],
 }
 
@@ -90,7 +91,7 @@ def test_what_needs_no_value_on_the_host_can_be_captured():
     with torch.cuda.graph(graph):
         y = x + staged.to("cuda", non_blocking=True)
         y[y > 11] = 0
-        y[0] = 1
+        y[:1] = 1
         hot = torch.nn.functional.one_hot(y.long(), 12)
         picked = y[x.long().flip(0)].repeat_interleave(2)
         noise = torch.rand(2, device="cuda")

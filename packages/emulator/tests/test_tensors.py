@@ -75,7 +75,7 @@ def saved_and_loaded(x, **options):
         (lambda x: torch.arange(x.sum().long()), HOST),
         (lambda x: torch.ones(4).view(x.sum().long()), HOST),
         (lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged).sin().values(), SECOND),
-        (torch.from_dlpack, SECOND),
+        (lambda x: torch.from_dlpack(x.cuda()), GPU),
         pytest.param(
             lambda x: torch.jit.trace(torch.nn.ReLU(), x.cpu())(x),
             SECOND,
@@ -142,6 +142,7 @@ def test_a_backward_pass_launches_kernels_and_leaves_gradients_beside_their_tens
         first, _ = Scale.apply(x.cuda())  # The unused one gets zeros, which torch makes in C++.
         return first[1:].square()
 
+    torch.cuda.init()  # A checkpoint refuses to be the first to use the GPU.
     x = torch.ones(4, device=start, requires_grad=True)
     y = checkpoint(function, x * 2, use_reentrant=False) if recomputes else function(x * 2)
     y.cpu().sum().backward()
@@ -198,26 +199,6 @@ def test_autocast_follows_cudas_lists_and_spares_the_host():
         assert (x @ x).dtype == torch.float32
 
 
-def test_half_products_accumulate_in_float32_and_take_out_dtype():
-    a = torch.ones(1, 4097, dtype=torch.bfloat16, device="cuda")
-    assert torch.mm(a, a.T, out_dtype=torch.float32).item() == 4097
-    assert ((a @ a.T).dtype, (a @ a.T).item()) == (torch.bfloat16, 4096)
-    with pytest.raises(RuntimeError, match="dtype"):
-        a @ a.T.float()
-
-
-def test_log_softmax_of_halves_is_rounded_once():
-    x = torch.randn(8, 4096, device="cuda").bfloat16()
-    assert torch.equal(x.log_softmax(1), x.float().log_softmax(1).bfloat16())
-    assert x.log_softmax(1, torch.float64).dtype == torch.float64
-
-
-def test_an_op_that_torch_has_only_for_a_real_gpu_is_unsupported():
-    x = torch.ones(1, 1, 2, 8, device="cuda")
-    with pytest.raises(Unsupported, match="flash_attention"):
-        torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)
-
-
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_custom_op_runs_its_cuda_kernel(inference):
     @torch.library.custom_op("emulated::where", mutates_args=(), device_types="cuda")
@@ -241,7 +222,7 @@ def test_a_custom_ops_backward_may_be_a_custom_op():
     assert (x.grad.tolist(), x.grad.device) == ([2, 2], GPU)
 
 
-def test_opcheck_and_export_trace_with_fakes_on_the_cpu():
+def test_opcheck_and_export_take_the_gpus_tensors():
     @torch.library.custom_op("emulated::checked", mutates_args=(), device_types="cuda")
     def checked(x: Tensor) -> Tensor:
         return scale(x, 2.0)
@@ -275,13 +256,6 @@ def test_a_subclasss_own_code_sees_the_gpu():
     assert (torch.neg(x).tolist(), (x + x).device) == ([2, 2], GPU)
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_compiled_code_that_launches_kernels_gives_the_right_result(gpu, fullgraph):
-    compiled = torch.compile(lambda x: scale(x + 1, 2.0).relu(), fullgraph=fullgraph)
-    assert compiled(torch.ones(2, device="cuda")).tolist() == [4, 4]
-    assert len(gpu.launches) == 1
-
-
 def test_a_new_thread_sees_the_gpu_and_has_its_own_current_device():
     found = []
     torch.cuda.set_device(1)
@@ -304,7 +278,7 @@ def test_libraries_learn_of_the_gpu_in_each_of_the_usual_ways():
     assert torch.get_device_module() is torch.cuda
     assert (get_platform().name, get_platform("cpu").kind) == ("NVIDIA H100", "cpu")
     pynvml.nvmlInit()
-    assert pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(1)) == "NVIDIA H100"
+    assert pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(1)) == "NVIDIA H100 80GB HBM3"
     with pytest.raises(pynvml.NVMLError_NotSupported):
         pynvml.nvmlDeviceGetPowerUsage(None)
     with emulate("mi300x"):

@@ -13,6 +13,9 @@ from pathlib import Path
 
 from opstrata.emulator._base.cache import cache_folder
 
+# What new GPU memory holds. The device writes it, and the machine looks for it.
+_POISON = "-DOPSTRATA_POISON=0x7FF5"
+
 
 class BuildError(RuntimeError):
     """The emulator's native code could not be compiled."""
@@ -22,14 +25,16 @@ class BuildError(RuntimeError):
 class NativeLibrary:
     """A shared library, made of all the C++ below `folder`.
 
-    `made_for` is whatever else the binary depends on, such as the CPU's features.
+    `made_for` is whatever else the binary depends on, such as the CPU's features. `path_flags` say
+    where headers and `libraries` are, which makes no difference to it.
     """
 
     name: str
     folder: Path
     flags: tuple[str, ...]
     made_for: object
-    link_flags: tuple[str, ...] = ()
+    path_flags: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
 
     def built(self) -> Path:
         """Its file. Of processes that ask at once, one builds it and the rest wait."""
@@ -51,19 +56,20 @@ class NativeLibrary:
 
     def _build(self, library: Path) -> None:
         compiler = _compiler()
-        flags = ("-std=c++20", "-fPIC", "-fvisibility=hidden", f"-I{self.folder}", *self.flags)
+        flags = ("-std=c++20", "-fPIC", "-fvisibility=hidden", f"-I{self.folder}", _POISON)
         # The largest first, so that the cores finish together.
         sources = sorted(self.folder.rglob("*.cpp"), key=lambda source: -source.stat().st_size)
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             objects = [str(Path(scratch, source.stem + ".o")) for source in sources]
             commands = [
-                [*compiler, *flags, "-c", str(source), "-o", target]
+                [*compiler, *flags, *self.flags, *self.path_flags, "-c", str(source), "-o", target]
                 for source, target in zip(sources, objects, strict=True)
             ]
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(_run, commands))
             linked = Path(scratch, library.name)
-            _run([*compiler, "-shared", *objects, *self.link_flags, "-o", str(linked)])
+            libraries = [f"-l{name}" for name in self.libraries]
+            _run([*compiler, "-shared", *objects, *self.path_flags, *libraries, "-o", str(linked)])
             linked.replace(library)  # So that no process ever sees half a library.
 
 

@@ -1,12 +1,38 @@
-"""The limits of the emulated GPU, from each vendor's tables."""
+"""The facts and the limits of the emulated GPU, from each vendor's tables."""
 
 import math
+from dataclasses import dataclass, replace
 
 from opstrata.platforms import Platform
 
 MOST_THREADS = 1024  # In one program.
 _MOST_WARPS = {(8, 6): 48, (8, 9): 48}  # On one multiprocessor, where that is not 64.
 _SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the driver says of a GPU. The clocks are the highest, and the bus is the memory's."""
+
+    name: str
+    clock_mhz: int
+    memory_clock_mhz: int
+    bus_bits: int
+
+
+# By the name of the platform.
+_CARDS = {
+    "NVIDIA A100": Card("NVIDIA A100-SXM4-80GB", 1410, 1593, 5120),
+    "NVIDIA H100": Card("NVIDIA H100 80GB HBM3", 1980, 2619, 5120),
+    "NVIDIA H200": Card("NVIDIA H200", 1980, 3201, 6016),
+    "NVIDIA B200": Card("NVIDIA B200", 1965, 3996, 7680),
+    "AMD Instinct MI300X": Card("AMD Instinct MI300X", 2100, 1300, 8192),
+}
+
+
+def card(platform: Platform) -> Card:
+    """A GPU that is not in the table keeps its name, and has an H100's clocks."""
+    return _CARDS.get(platform.name) or replace(_CARDS["NVIDIA H100"], name=platform.name)
 
 
 def capability(platform: Platform) -> tuple[int, int]:

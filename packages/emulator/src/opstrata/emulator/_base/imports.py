@@ -4,10 +4,12 @@ import functools
 import importlib.abc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from opstrata.emulator._base.patching import Patch, patched
 
 
 @contextmanager
@@ -22,23 +24,25 @@ def finding(finder: importlib.abc.MetaPathFinder) -> Iterator[None]:
 
 
 @contextmanager
-def on_import(
-    name: str,
-    then: Callable[[ModuleType], object],
-    during: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> Iterator[None]:
-    """Call `then` with each module of this name, in any package, that is or becomes imported.
-
-    An import that happens within the block runs inside `during()`.
-    """
-    for loaded in _loaded_names(name, len(sys.modules), next(reversed(sys.modules))):
-        if isinstance(module := sys.modules.get(loaded), ModuleType):
-            then(module)
-    with finding(_Watcher(name, then, during)):
+def patched_on_import(name: str, make_patches: Callable[[Any], list[Patch]]) -> Iterator[None]:
+    """Within the block, each module of this name has the patches that are made for it."""
+    with ExitStack() as stack:
+        patch = on_import(name, lambda module: stack.enter_context(patched(make_patches(module))))
+        stack.enter_context(patch)
         yield
 
 
-@functools.lru_cache(maxsize=8)
+@contextmanager
+def on_import(name: str, then: Callable[[ModuleType], object]) -> Iterator[None]:
+    """Call `then` with each module of this name, in any package, that is or becomes imported."""
+    for loaded in _loaded_names(name, len(sys.modules), next(reversed(sys.modules))):
+        if isinstance(module := sys.modules.get(loaded), ModuleType):
+            then(module)
+    with finding(_Watcher(name, then)):
+        yield
+
+
+@functools.lru_cache(maxsize=32)
 def _loaded_names(name: str, count: int, latest: str) -> list[str]:
     """`count` and `latest` show that nothing was imported since: verify starts a block per case."""
     return [loaded for loaded in list(sys.modules) if _is_named(loaded, name)]
@@ -49,13 +53,8 @@ def _is_named(full_name: str, name: str) -> bool:
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(
-        self,
-        name: str,
-        then: Callable[[ModuleType], object],
-        during: Callable[[], AbstractContextManager[object]],
-    ) -> None:
-        self.name, self.then, self.during = name, then, during
+    def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
+        self.name, self.then = name, then
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -84,6 +83,5 @@ class _WatchedLoader(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
-        with self._watcher.during():
-            self._loader.exec_module(module)
+        self._loader.exec_module(module)
         self._watcher.then(module)

@@ -1,6 +1,7 @@
 """Replace attributes of other libraries for a while, and put back exactly what was there."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,21 +11,16 @@ Patch = tuple[Any, str, Any]
 _ABSENT = object()
 
 
-class Patches:
-    """A set of patches that can be applied and undone any number of times."""
-
-    def __init__(self, patches: Iterable[Patch]) -> None:
-        self._patches = list(patches)
-        self._saved: list[Patch] = []
-
-    def apply(self) -> None:
-        for owner, name, value in self._patches:
-            self._saved.append((owner, name, vars(owner).get(name, _ABSENT)))
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    saved: list[Patch] = []
+    try:
+        for owner, name, value in patches:
+            saved.append((owner, name, vars(owner).get(name, _ABSENT)))
             setattr(owner, name, value)
-
-    def undo(self) -> None:
-        while self._saved:
-            owner, name, value = self._saved.pop()
+        yield
+    finally:
+        for owner, name, value in reversed(saved):
             if value is not _ABSENT:
                 setattr(owner, name, value)
             elif name in vars(owner):
@@ -32,10 +28,19 @@ class Patches:
 
 
 @contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[Patches]:
-    applied = Patches(patches)
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Within the block these variables have these values, where None is no value."""
+    before = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
     try:
-        applied.apply()
-        yield applied
+        yield
     finally:
-        applied.undo()
+        _set_variables(before)
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,24 +1,28 @@
 """Describe to the machine the memory that a launch may touch. See core/address_space.h."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import array
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from opstrata.emulator._lowering.dataflow import ANYWHERE, Use
 
 _TAG_SHIFT = 48
+_Finder = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 
 
-@dataclass(frozen=True)
-class Allocation:
-    """The bytes of one storage. `is_poisoned` says that it came from `torch.empty`."""
+class Allocation(NamedTuple):
+    """One block of memory. `is_poisoned` says that a part may never have been written."""
 
     address: int
     size: int
     is_poisoned: bool = False
 
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < self.size
 
-@dataclass(frozen=True)
-class Extent:
+
+class Extent(NamedTuple):
     """The elements of one strided tensor."""
 
     address: int
@@ -60,8 +64,7 @@ class Extent:
         ]
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """A pointer that a kernel is given, and what it may reach.
 
     `tensor` is what it points into, for messages. `bounds` is mostly just that too.
@@ -77,55 +80,73 @@ class View:
 class AddressSpace:
     """The views of one launch, by the numbers that the machine knows them by.
 
-    `others` are all the allocations that a pointer made from an integer may reach.
+    `allocation_at` gives what a pointer that the kernel makes from an integer may reach.
     """
 
     def __init__(
-        self, arguments: Sequence[int | View], uses: Mapping[int, Use], others: Sequence[Allocation]
+        self,
+        arguments: Sequence[int | View],
+        uses: Mapping[int, Use],
+        allocation_at: Callable[[int], Allocation | None],
     ) -> None:
         self.views: list[View] = []
         self.arguments: list[int] = []
-        anywhere = uses.get(ANYWHERE, Use())
+        self._allocation_at = allocation_at
+        self._anywhere = uses.get(ANYWHERE)
         self._uses: dict[Allocation, Use] = {}
+        unused = Use()
         for number, argument in enumerate(arguments):
             if isinstance(argument, int):
                 self.arguments.append(argument)
                 continue
             self.views.append(argument)
-            tagged = len(self.views) << _TAG_SHIFT | argument.address
-            self.arguments.append(tagged)
-            so_far = self._uses.get(argument.allocation, anywhere)
-            self._uses[argument.allocation] = so_far.merged(uses.get(number, Use()))
-        self._argument_views = len(self.views)
-        if ANYWHERE in uses:
-            self._add_whole_allocations(others, anywhere)
-
-    def _add_whole_allocations(self, others: Sequence[Allocation], use: Use) -> None:
-        names = {view.allocation: view.name for view in reversed(self.views)}
-        for allocation in sorted({*others, *names}, key=lambda each: (each.address, each.size)):
-            if allocation.size > 0:
-                whole = Extent.whole(allocation)
-                self.views.append(View(names.get(allocation), allocation, whole, (whole,)))
-                self._uses.setdefault(allocation, use)
+            self.arguments.append(len(self.views) << _TAG_SHIFT | argument.address)
+            use, so_far = uses.get(number, unused), self._uses.get(argument.allocation)
+            so_far = so_far or self._anywhere
+            self._uses[argument.allocation] = use if so_far is None else so_far.merged(use)
 
     @property
     def has_signals(self) -> bool:
-        return any(use.holds_signals for use in self._uses.values())
+        return any(use and use.holds_signals for use in (self._anywhere, *self._uses.values()))
 
     @property
     def can_overflow(self) -> bool:
         """Whether the right offset into any tensor may need more than 32 bits."""
-        return any(allocation.size > 2**31 for allocation in self._uses)
+        return self._anywhere is not None or any(each.size > 2**31 for each in self._uses)
 
     def encode(self) -> list[int]:
         """The list that `read_address_space` in exports.cpp reads."""
-        encoded = [len(self._uses), len(self.views), self._argument_views]
-        for allocation, use in self._uses.items():
+        finder = 0
+        if self._anywhere is not None:
+            self._finder = _Finder(self._find)  # It must outlive the launch.
+            finder = ctypes.cast(self._finder, ctypes.c_void_p).value or 0
+        return [finder, *self._encoded(list(self._uses), self.views)]
+
+    def _find(self, address: int) -> int | None:
+        """The machine asks this once for each allocation, so that the others cost nothing."""
+        assert self._anywhere is not None
+        holders = (view for view in self.views if view.allocation.holds(address))
+        argument = next(holders, None)
+        allocation = self._allocation_at(address) if argument is None else argument.allocation
+        if allocation is None:
+            return None
+        new = [] if allocation in self._uses else [allocation]
+        self._uses.setdefault(allocation, self._anywhere)
+        whole = Extent.whole(allocation)
+        self.views.append(View(argument.name if argument else None, allocation, whole, (whole,)))
+        self._found = array.array("q", self._encoded(new, self.views[-1:]))
+        return self._found.buffer_info()[0]
+
+    def _encoded(self, allocations: Sequence[Allocation], views: Sequence[View]) -> list[int]:
+        encoded = [len(allocations)]
+        for allocation in allocations:
+            use = self._uses[allocation]
             encoded += [allocation.address, allocation.address + allocation.size, use.unit]
             encoded += [use.is_written, len(use.instructions) > 1, use.holds_signals]
             encoded.append(allocation.is_poisoned)
         numbers = {allocation: number for number, allocation in enumerate(self._uses)}
-        for view in self.views:
+        encoded.append(len(views))
+        for view in views:
             encoded += [numbers[view.allocation], len(view.bounds)]
             for extent in view.bounds:
                 encoded += extent.encode(view.allocation)

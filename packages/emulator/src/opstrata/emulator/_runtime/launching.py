@@ -1,5 +1,6 @@
 """Run one launch in the current session, and report what it shows."""
 
+import functools
 import math
 import threading
 from collections.abc import Sequence
@@ -8,11 +9,9 @@ from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._analysis.messages import Context
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.findings import Hazard, Kind
-from opstrata.emulator._device import storages
-from opstrata.emulator._engine.address_space import AddressSpace, View
+from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
 from opstrata.emulator._engine.binding import Settings
 from opstrata.emulator._engine.kernel import Kernel
-from opstrata.emulator._lowering.dataflow import ANYWHERE
 from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session
 
 # Kernels from several threads run one at a time, so that atomics are atomic among them too.
@@ -59,12 +58,7 @@ def run_launch(
 
     if session.work + math.prod(grid) * len(kernel.instructions) > probe.budget:
         raise OverBudget
-    # Held until the launch ends, so that none is freed under it.
-    reachable = storages.reachable_from_gpu() if ANYWHERE in kernel.uses else []
-    others = [storages.allocation_of(storage) for storage in reachable]
-    if ANYWHERE in kernel.uses and probe.bounds is not None:
-        others += [views[0].allocation for views in probe.bounds.values()]
-    memory = AddressSpace(arguments, kernel.uses, others)
+    memory = AddressSpace(arguments, kernel.uses, functools.partial(_allocation_at, session))
     settings = Settings(
         grid=tuple(grid),
         full_grid=launch.grid,
@@ -94,3 +88,10 @@ def run_launch(
             session.hazard(context.describe(finding))
     if faults:
         raise session.fault(faults[0])
+
+
+def _allocation_at(session: Session, address: int) -> Allocation | None:
+    if session.runtime is not None and (block := session.runtime.block_at(address)):
+        return block.allocation
+    declared = (views[0].allocation for views in (session.probe.bounds or {}).values())
+    return next((allocation for allocation in declared if allocation.holds(address)), None)

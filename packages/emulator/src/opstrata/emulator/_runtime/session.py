@@ -1,19 +1,19 @@
 """The state of one emulated GPU: what it is, what has run on it, and what that showed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opstrata.emulator._base.findings import Hazard, KernelFault, Kind, Unsupported
 
 if TYPE_CHECKING:
-    from opstrata.emulator._device.runtime import Runtime
     from opstrata.emulator._engine.address_space import View
     from opstrata.emulator._engine.kernel import Kernel
     from opstrata.emulator._engine.stores import StoreLog
+    from opstrata.emulator._runtime.runtime import Runtime
     from opstrata.platforms import Platform
 
 
@@ -67,6 +67,7 @@ class Probe:
         counts_bytes: Add up the traffic, in the session's `bytes_requested` and `bytes_moved`.
         has_exact_dots: `tl.dot` has neither tf32 nor Hopper's short fp8 sums.
         has_nan_for_undefined: A masked load with no `other=` gives NaN, and not zero.
+        reaches_host: Says whether a kernel may be given this storage, though it is the host's.
         keeps_runs: List each launch in the session's `runs`, which keeps its tensors alive.
         samples_grids: Run only a few programs of each launch, the last ones first.
     """
@@ -78,6 +79,7 @@ class Probe:
     has_exact_dots: bool = False
     has_nan_for_undefined: bool = False
     keeps_runs: bool = False
+    reaches_host: "Callable[[Any], bool] | None" = None
     samples_grids: bool = False
 
 

@@ -94,13 +94,13 @@ class Options:
     @contextmanager
     def started(self) -> Iterator[Session]:
         # Imported here, since pytest imports this package in every run and torch takes seconds.
-        from opstrata.emulator._device.runtime import Runtime
         from opstrata.emulator._session.extensions import standing_in
         from opstrata.emulator._session.installation import running
+        from opstrata.emulator._torch.runtime import NativeRuntime
 
         platform = _find_platform(self.gpu)
         session = Session(
-            EmulatedGpu(platform), Runtime(platform, self.devices), self.strict, self.compile
+            EmulatedGpu(platform), NativeRuntime(platform, self.devices), self.strict, self.compile
         )
         with running(session), standing_in(self.extensions):
             yield session

@@ -4,8 +4,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from opstrata.emulator._device.install import emulated_torch, forget_hardware, presenting
-from opstrata.emulator._runtime.session import Session, activated
+from opstrata.emulator._distributed.install import emulated_distributed
+from opstrata.emulator._inductor import caches
+from opstrata.emulator._inductor.install import emulated_inductor
+from opstrata.emulator._runtime.session import Session, activated, current_runtime
+from opstrata.emulator._torch.install import emulated_torch, forget_hardware, presenting
+from opstrata.emulator._torch.runtime import NativeRuntime
 from opstrata.emulator._triton.install import emulated_triton
 
 # A session is the whole process's, so opstrata's own tools, in different threads, take turns.
@@ -34,19 +38,30 @@ class _Shared:
                 self._installed.close()
 
 
-_triton, _torch = _Shared(emulated_triton), _Shared(emulated_torch)
+_triton = _Shared(emulated_triton)
+_device = (_Shared(emulated_inductor), _Shared(emulated_torch), _Shared(emulated_distributed))
 
 
 @contextmanager
 def running(session: Session) -> Iterator[Session]:
     """Within the block, this session's GPU is the one that there is."""
+    state, outer = session.runtime, current_runtime()
+    if state is None:
+        with activated(session), _triton:
+            yield session
+        return
+    assert isinstance(state, NativeRuntime)
+    assert isinstance(outer, NativeRuntime | None)
     with ExitStack() as stack:
-        if session.runtime is not None:
-            stack.callback(forget_hardware)
-        stack.enter_context(activated(session))
-        stack.enter_context(_triton)
-        if session.runtime is not None:
-            stack.enter_context(_torch)
-            stack.enter_context(presenting(session.runtime))
-            forget_hardware()
+        caches.forget_compiled()
+        stack.callback(_forget_hardware)
+        for part in (*_device, activated(session), _triton, presenting(state, outer)):
+            stack.enter_context(part)
+        _forget_hardware()
+        stack.callback(caches.forget_compiled)
         yield session
+
+
+def _forget_hardware() -> None:
+    forget_hardware()
+    caches.forget_facts()

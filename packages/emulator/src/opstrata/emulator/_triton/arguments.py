@@ -4,25 +4,24 @@ import operator
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from opstrata.emulator._device import storages
-from opstrata.emulator._device.execution import is_inside_call
 from opstrata.emulator._engine.address_space import Allocation, Extent, View
+from opstrata.emulator._runtime.memory import Block
 from opstrata.emulator._runtime.session import Session
 
 _FLOAT_FORMATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 _NOTHING = Allocation(0, 0)
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """A tensor argument, and the storage that must outlive the launch."""
+class Pointer(NamedTuple):
+    """A tensor argument, the storage that must outlive the launch, and its block on the GPU."""
 
     view: View
     storage: torch.UntypedStorage | None
+    block: Block | None
 
 
 def flatten(
@@ -87,44 +86,52 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
     while not isinstance(tensor, torch.Tensor) and hasattr(tensor, "base"):  # triton.reinterpret
         tensor = tensor.base
     if not isinstance(tensor, torch.Tensor):
-        return _bare_pointer(name, argument, position)
+        return _bare_pointer(session, name, argument, position)
     storage = tensor.untyped_storage()
-    allocation = storages.allocation_of(storage)
+    allocation, block = allocation_of(session, storage)
     address = tensor.data_ptr() if allocation.address else 0
-    is_for_gpu = session.runtime is not None and session.runtime.tracks_devices
-    is_for_gpu = is_for_gpu and not is_inside_call()
-    if is_for_gpu and address and not storages.is_reachable_from_gpu(storage):
+    if address and block is None and not _is_reachable_on_host(session, storage):
         raise _inaccessible(position)
-    if not allocation.address or not tensor.is_cpu:
-        allocation, address = _NOTHING, 0
     extent = Extent(address, tensor.element_size(), tuple(tensor.shape), tensor.stride())
     bounds: tuple[Extent, ...] = (extent,)
     declared = session.probe.bounds
     if declared is not None and allocation.address in declared:
         views = declared[allocation.address]
-        return Pointer(
-            View(
-                views[0].name, allocation, views[0].tensor, tuple(v.tensor for v in views), address
-            ),
-            storage,
-        )
+        bounds = tuple(view.tensor for view in views)
+        return Pointer(View(views[0].name, allocation, bounds[0], bounds, address), storage, block)
     if declared is not None or isinstance(argument, _Described):
         bounds = (Extent.whole(allocation),)
-    return Pointer(View(name, allocation, extent, bounds, address), storage)
+    return Pointer(View(name, allocation, extent, bounds, address), storage, block)
 
 
-def _bare_pointer(name: str, argument: Any, position: int) -> Pointer:
+def allocation_of(
+    session: Session, storage: torch.UntypedStorage
+) -> tuple[Allocation, Block | None]:
+    """The storage's memory, and its block if the GPU can reach it."""
+    address = 0 if storage.device.type == "meta" else storage.data_ptr()
+    if not address:
+        return _NOTHING, None
+    if session.runtime is not None and (block := session.runtime.block_at(address)):
+        return block.allocation, block
+    return Allocation(address, storage.nbytes()), None
+
+
+def _is_reachable_on_host(session: Session, storage: torch.UntypedStorage) -> bool:
+    reaches_host = session.probe.reaches_host
+    return storage.device.type == "cpu" and reaches_host is not None and reaches_host(storage)
+
+
+def _bare_pointer(session: Session, name: str, argument: Any, position: int) -> Pointer:
     """An address, or any object with a `data_ptr()`. It may reach the whole of its allocation."""
     if argument is not None and not isinstance(argument, int) and not hasattr(argument, "data_ptr"):
         raise TypeError("Pointer argument must be either uint64 or have data_ptr method")
     address = argument.data_ptr() if hasattr(argument, "data_ptr") else argument or 0
-    if (storage := storages.storage_at(address)) is not None:
-        allocation = storages.allocation_of(storage)
-        whole = Extent.whole(allocation)
-        return Pointer(View(name, allocation, whole, (whole,), address), storage)
-    if address:
+    if not address:
+        return Pointer(View(name, _NOTHING, Extent.whole(_NOTHING), (), 0), None, None)
+    if session.runtime is None or (block := session.runtime.block_at(address)) is None:
         raise _inaccessible(position)
-    return Pointer(View(name, _NOTHING, Extent.whole(_NOTHING), (), 0), None)
+    whole = Extent.whole(block.allocation)
+    return Pointer(View(name, block.allocation, whole, (whole,), address), None, block)
 
 
 def _inaccessible(position: int) -> ValueError:

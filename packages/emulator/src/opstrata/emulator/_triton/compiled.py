@@ -1,7 +1,9 @@
 """Triton's `CompiledKernel` for an emulated build. It asks the real compiler for what it lacks."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from opstrata.emulator._analysis.assembly import usage
@@ -12,6 +14,25 @@ from opstrata.emulator._triton.backend import real_compiler
 from opstrata.emulator._triton.launcher import Launcher
 from opstrata.emulator._triton.package import Triton
 from opstrata.platforms import Platform
+
+_thread = threading.local()
+
+
+@contextmanager
+def without_real_build() -> Iterator[None]:
+    """Within the block a kernel's registers, spills and shared memory are 0, and cost no build.
+
+    It is for a caller that reads them from every kernel, and only notes them down.
+    """
+    _thread.has_no_usage = True
+    try:
+        yield
+    finally:
+        _thread.has_no_usage = False
+
+
+def _has_no_usage() -> bool:
+    return getattr(_thread, "has_no_usage", False)
 
 
 def compiled_kernel_patch(triton: Triton) -> Patch:
@@ -74,11 +95,11 @@ class EmulatedKernel:
 
     @property
     def n_regs(self) -> int:
-        return usage(self.real).registers
+        return 0 if _has_no_usage() else usage(self.real).registers
 
     @property
     def n_spills(self) -> int:
-        return usage(self.real).spill_bytes // 4
+        return 0 if _has_no_usage() else usage(self.real).spill_bytes // 4
 
     @property
     def n_max_threads(self) -> int:
@@ -109,10 +130,10 @@ def _lazy_metadata(known: Any, real: Callable[[], Any]) -> Any:
     class KernelMetadata(type(known)):  # type: ignore[misc]
         @property
         def shared(self) -> int:
-            return int(real().shared)
+            return 0 if _has_no_usage() else int(real().shared)
 
         def __getattr__(self, name: str) -> Any:
-            if name.startswith("_"):
+            if name.startswith("_") or _has_no_usage():
                 raise AttributeError(name)
             return getattr(real(), name)
 

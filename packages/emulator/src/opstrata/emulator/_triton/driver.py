@@ -55,7 +55,7 @@ class Driver:
 
     def get_current_stream(self, device: int | None = None) -> int:
         runtime = _session().runtime
-        return 0 if runtime is None else runtime.current_stream(device).cuda_stream
+        return 0 if runtime is None else runtime.current_stream(device)
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
         return gpus.capability(_session().gpu.platform)
@@ -80,8 +80,12 @@ class Driver:
 
     def get_device_properties(self, device: int | None = None) -> dict[str, Any]:
         platform = _session().gpu.platform
+        card = gpus.card(platform)
         return {
             "arch": str(gpus.triton_arch(platform)),
+            "mem_bus_width": card.bus_bits,
+            "mem_clock_rate": 1000 * card.memory_clock_mhz,
+            "sm_clock_rate": 1000 * card.clock_mhz,
             "max_shared_mem": gpus.shared_memory_bytes(platform),
             "max_num_regs": 65536,
             "max_threads_per_sm": 2048,

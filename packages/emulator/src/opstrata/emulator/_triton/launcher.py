@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
-from opstrata.emulator._device import storages
 from opstrata.emulator._engine.kernel import Kernel
 from opstrata.emulator._lowering.translator import Target
 from opstrata.emulator._runtime.launching import run_launch
@@ -104,8 +103,7 @@ class Launcher:
         pointers = [each for each in flat if isinstance(each, Pointer)]
         parameters = [each.view if isinstance(each, Pointer) else each for each in flat]
         launch = Launch(kernel.name, grid, runtime.current_device if runtime else 0)
-        if runtime is not None and runtime.tracks_devices:
-            _check_devices(session, launch, pointers)
+        _check_devices(session, launch, pointers)
 
         def run(storages_used: object = None) -> None:
             current = current_session() or session
@@ -115,13 +113,13 @@ class Launcher:
         if capture is None:
             run([each.storage for each in pointers])
         else:
-            held = {each.view.name: each.storage for each in pointers if each.storage is not None}
-            capture.add(kernel.name, run, held)
+            used = [(each.view.name, each.block) for each in pointers if each.block is not None]
+            capture.add(kernel.name, run, used)
 
 
 def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) -> None:
     for pointer in pointers:
-        device = None if pointer.storage is None else storages.device_of_storage(pointer.storage)
+        device = None if pointer.block is None else pointer.block.device
         if device not in (None, launch.device) and pointer.view.address:
             name = pointer.view.name
             message = (

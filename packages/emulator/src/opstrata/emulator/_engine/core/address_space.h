@@ -6,6 +6,8 @@
 
 #include <sys/mman.h>
 
+#include <deque>
+#include <map>
 #include <new>
 
 #include "core/machine.h"
@@ -87,22 +89,31 @@ struct View {
   std::vector<Extent> extents;
 };
 
+// Appends a view of the whole allocation that holds the address to Python's list, and gives the
+// numbers that describe it, or null. See `AddressSpace._find` in address_space.py.
+using Finder = const Index* (*)(Address);
+
+// Its members do not move, since they point at each other.
 struct AddressSpace {
-  std::vector<Allocation> allocations;
-  // The arguments' views. After them come whole allocations in the order of their addresses, for
-  // the pointers that a kernel makes out of integers.
-  std::vector<View> views;
-  Index argument_views;
+  std::deque<Allocation> allocations;
+  // The arguments' views. After them come whole allocations, for the pointers that a kernel makes
+  // out of integers. Each is added when it is first met.
+  std::deque<View> views;
+  std::map<Address, View*> whole_views;
+  Finder find = nullptr;
+
+  // Reads the allocations and the views in a list of numbers. Defined in exports.cpp.
+  void add(const Index* encoded);
 
   // The whole allocation that holds this address, or null.
   View* view_around(Address address) {
-    const auto begins_after = [](Address a, const View& view) {
-      return a < view.allocation->begin;
-    };
-    const auto first = views.begin() + argument_views;
-    const auto after = std::upper_bound(first, views.end(), address, begins_after);
-    if (after == first || address >= std::prev(after)->allocation->end) return nullptr;
-    return &*std::prev(after);
+    const auto after = whole_views.upper_bound(address);
+    if (after != whole_views.begin() && address < std::prev(after)->second->allocation->end)
+      return std::prev(after)->second;
+    const Index* found = find && address ? find(address) : nullptr;
+    if (!found) return nullptr;
+    add(found);
+    return whole_views[views.back().allocation->begin] = &views.back();
   }
 
   View* view_of(Pointer pointer) {

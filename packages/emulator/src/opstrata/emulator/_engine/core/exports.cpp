@@ -46,34 +46,10 @@ Instruction read_instruction(Reader& reader, Index number) {
   return instruction;
 }
 
-// The layout is written by `AddressSpace.encode` in address_space.py.
 AddressSpace read_address_space(Reader reader) {
   AddressSpace memory;
-  memory.allocations.resize(reader.next());
-  memory.views.resize(reader.next());
-  memory.argument_views = reader.next();
-  for (Allocation& allocation : memory.allocations) {
-    allocation.begin = reader.next();
-    allocation.end = reader.next();
-    allocation.unit = reader.next();
-    allocation.is_written = reader.next();
-    allocation.is_revisited = reader.next();
-    allocation.holds_signals = reader.next();
-    allocation.was_poisoned = reader.next();
-  }
-  for (View& view : memory.views) {
-    view.number = &view - memory.views.data();
-    view.allocation = &memory.allocations[reader.next()];
-    view.extents.resize(reader.next());
-    for (Extent& extent : view.extents) {
-      extent.begin = reader.next();
-      extent.end = reader.next();
-      extent.run = reader.next();
-      extent.is_writable = reader.next();
-      extent.steps.resize(reader.next());
-      for (Extent::Step& step : extent.steps) step = {reader.next(), reader.next()};
-    }
-  }
+  memory.find = reinterpret_cast<Finder>(reader.next());
+  memory.add(reader.position);
   return memory;
 }
 
@@ -89,6 +65,35 @@ void define_instructions() {
 }
 
 }  // namespace
+
+// The layout is written by `AddressSpace._encoded` in address_space.py.
+void AddressSpace::add(const Index* encoded) {
+  Reader reader{encoded};
+  for (Index count = reader.next(); count > 0; --count) {
+    Allocation& allocation = allocations.emplace_back();
+    allocation.begin = reader.next();
+    allocation.end = reader.next();
+    allocation.unit = reader.next();
+    allocation.is_written = reader.next();
+    allocation.is_revisited = reader.next();
+    allocation.holds_signals = reader.next();
+    allocation.was_poisoned = reader.next();
+  }
+  for (Index count = reader.next(); count > 0; --count) {
+    View& view = views.emplace_back();
+    view.number = views.size() - 1;
+    view.allocation = &allocations[reader.next()];
+    view.extents.resize(reader.next());
+    for (Extent& extent : view.extents) {
+      extent.begin = reader.next();
+      extent.end = reader.next();
+      extent.run = reader.next();
+      extent.is_writable = reader.next();
+      extent.steps.resize(reader.next());
+      for (Extent::Step& step : extent.steps) step = {reader.next(), reader.next()};
+    }
+  }
+}
 
 // A later definition replaces an earlier one, which is how a faster special case takes over.
 void define(const std::string& name, Handler handler) {

@@ -22,7 +22,7 @@ const Options& options_of(const Instruction& instruction) {
 }
 
 // What torch.empty holds under the emulator: NaN in each float type of two bytes or more.
-constexpr std::uint64_t kPoison = 0x7FF57FF57FF57FF5;
+constexpr std::uint64_t kPoison = OPSTRATA_POISON * 0x0001000100010001;
 
 // A narrow integer may equal the poison by chance, so the word around it must be poison too.
 template <class T>

@@ -1,0 +1,1 @@
+"""What torch.distributed needs in order to run on the emulated GPU."""

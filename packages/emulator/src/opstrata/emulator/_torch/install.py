@@ -1,0 +1,108 @@
+"""Turn torch's side of the emulation on and off."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from opstrata.emulator._base.imports import patched_on_import
+from opstrata.emulator._base.patching import Patch, environment, patched
+from opstrata.emulator._torch import cuda, events, smi
+from opstrata.emulator._torch.binding import native
+from opstrata.emulator._torch.nvml import nvml_patches
+from opstrata.emulator._torch.ops import registration
+from opstrata.emulator._torch.runtime import NativeRuntime, runtime
+from opstrata.platforms import Platform, _detect, use_platform
+
+_ENDED = (
+    "this tensor was on an emulated GPU, and its emulate() block has ended. On a machine with a "
+    "real GPU, move what you need to the CPU inside the block"
+)
+
+
+def has_real_gpu() -> bool:
+    """To be asked before the emulation starts."""
+    return torch.cuda.is_available()
+
+
+@contextmanager
+def emulated_torch() -> Iterator[None]:
+    """What nested blocks share. Each stand-in answers for whichever runtime is current."""
+    patches = [
+        *cuda.shared_patches(),
+        (_detect, "_started_gpus", _gpus),
+        (_detect, "_unstarted_gpus", _gpus),
+    ]
+    with ExitStack() as stack:
+        stack.enter_context(_in_place_of_cuda(has_real_gpu()))
+        stack.enter_context(patched(patches))
+        stack.enter_context(patched_on_import("pynvml", nvml_patches))
+        stack.enter_context(patched_on_import("torch.utils.cpp_extension", _no_cuda_builds))
+        yield
+
+
+@contextmanager
+def _in_place_of_cuda(is_beside_real_gpu: bool) -> Iterator[None]:
+    """With no real GPU, the kernels stay afterwards, for the tensors that outlive the block.
+
+    With one, all is put back. Those tensors are then emptied, so that it is never given their
+    addresses.
+    """
+    events.listen()
+    native().replace_cuda(is_beside_real_gpu)
+    native().exchange_attention_choice()
+    try:
+        if is_beside_real_gpu:
+            native().list_storages()
+        registration.register_kernels()
+        yield
+    finally:
+        if is_beside_real_gpu:
+            native().forbid_listed_storages(_ENDED.encode())
+            registration.unregister_kernels()
+        native().exchange_attention_choice()
+        native().restore_cuda(is_beside_real_gpu)
+
+
+@contextmanager
+def presenting(state: NativeRuntime, outer: NativeRuntime | None) -> Iterator[None]:
+    """What each block sets for itself."""
+    default_device = _default_device_context()
+    seeds = torch.cuda._lazy_seed_tracker.get_calls()
+    variables = {}
+    if not state.platform.is_hip():
+        variables["PATH"] = smi.path_with_smi(state.platform, state.device_count)
+    with state.current(outer), patched(cuda.patches_for(state)), environment(variables):
+        for seed, _ in filter(None, seeds):  # Those that were set before the block.
+            seed()
+        try:
+            yield
+        finally:
+            left = _default_device_context()
+            if left is not default_device and left is not None and left.device.type == "cuda":
+                torch.set_default_device(default_device and default_device.device)
+
+
+def _gpus(*variables: str | None) -> list[Platform]:
+    return [runtime().platform] * runtime().device_count
+
+
+def _no_cuda_builds(cpp_extension: Any) -> list[Patch]:
+    """Every build with CUDA sources asks where CUDA is."""
+    return [(cpp_extension, "_join_cuda_home", cuda.refusing("building a CUDA extension"))]
+
+
+def _default_device_context() -> Any:
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def forget_hardware() -> None:
+    """Drop what torch and opstrata have remembered of the devices that there are."""
+    torch.get_device_module.cache_clear()
+    if probes := sys.modules.get("torch.utils._triton"):
+        for probe in vars(probes).values():
+            getattr(probe, "cache_clear", lambda: None)()
+    with use_platform("cpu"):  # Whoever listens for a change of platform forgets its choices.
+        pass

@@ -1,0 +1,218 @@
+// The kernels that torch's dispatcher runs for the CUDA key.
+#include <c10/core/InferenceMode.h>
+
+#include "outline.h"
+#include "placement.h"
+
+namespace emulator {
+namespace {
+
+Stack pop_arguments(const c10::OperatorHandle& op, Stack* stack) {
+  const std::size_t count = op.schema().arguments().size();
+  if (count == stack->size()) return std::move(*stack);
+  return torch::jit::pop(*stack, count);
+}
+
+void push_results(Stack* stack, Stack results) {
+  if (stack->empty()) {
+    *stack = std::move(results);
+  } else {
+    stack->insert(stack->end(), results.begin(), results.end());
+  }
+}
+
+// The CPU's kernel, or a body in Python, on aliases of the tensors.
+class HostKernel final : public c10::OperatorKernel {
+ public:
+  explicit HostKernel(Rule rule) : rule_(std::move(rule)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    Stack values = pop_arguments(op, stack);
+    const OnDevice on_device(device_of_call(schema, rule_, values));
+    const Tensor* first = first_tensor(values);
+    TORCH_CHECK_NOT_IMPLEMENTED(!rule_.refused.has(first), "\"", op.operator_name(),
+                                "\" not implemented on CUDA for '",
+                                first ? first->scalar_type() : c10::ScalarType::Undefined, "'");
+    const Unobserved unobserved;
+    const StreamKey stream = current_stream(thread.device);
+    const Index capture = capture_on(stream).number;
+    if ((capture || settings.reports_waits) && host_waits(schema, rule_, values, capture))
+      wait_for(stream);
+
+    if (settings.skips_work) {
+      values = skip(op, values);
+    } else if (capture) {
+      values = record(op, values, capture);
+    } else {
+      run(op, values);
+    }
+    push_results(stack, std::move(values));
+  }
+
+ private:
+  void run(const c10::OperatorHandle& op, Stack& values) const {
+    HostView view;
+    for (IValue& argument : values) argument = view.to_host(argument);
+    compute(op, rule_, values);
+    view.update_arguments();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const bool is_argument = is_written(op.schema().returns()[i]);
+      values[i] = map_tensors(
+          values[i], [&](const Tensor& result) { return view.to_device(result, is_argument); });
+    }
+  }
+
+  Stack record(const c10::OperatorHandle& op, const Stack& arguments, Index capture) const {
+    Stack results = Outline(op, rule_, arguments).results();
+    auto* step = new Step(op, rule_, arguments, results);  // Python's from here on.
+    tell("step", capture, c10::toString(op.operator_name()), reinterpret_cast<Index>(step));
+    return results;
+  }
+
+  Stack skip(const c10::OperatorHandle& op, const Stack& arguments) const {
+    const bool is_upload = rule_.is_copy && arguments[0].toTensor().is_cuda();
+    const bool reads =
+        rule_.is_copy ? !is_upload : host_waits(op.schema(), rule_, arguments, false);
+    if (reads) tell("needs values", 0, c10::toString(op.operator_name()));
+    return Outline(op, rule_, arguments).results();
+  }
+
+  const Rule rule_;
+};
+
+// For a kernel that is the same on any device: it makes a view, or only calls other ops.
+void run_directly(const c10::OperatorHandle& op, Stack* stack) {
+  const Tensor* first = first_tensor(torch::jit::last(*stack, op.schema().arguments().size()));
+  const OnDevice on_device(first && first->is_cuda() ? first->get_device() : thread.device);
+  call_on_cpu(op, *stack);
+}
+
+void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*) {
+  const bool is_dense = keys.highestPriorityTypeId() == DispatchKey::CUDA;
+  unsupported(c10::str("torch has ", op.operator_name(), is_dense ? "" : " for such a tensor",
+                       " only as compiled GPU code"));
+}
+
+// `empty` and `empty_strided`, whose arguments differ by the strides and the memory format.
+void allocate(const c10::OperatorHandle& op, Stack* stack) {
+  const Stack arguments = pop_arguments(op, stack);
+  const bool has_strides = arguments[1].isList();
+  const IValue* options = &arguments[has_strides ? 2 : 1];
+  const IValue &dtype = options[0], &device = options[2], &pins = options[3];
+  TORCH_CHECK(pins.isNone() || !pins.toBool(), "Only dense CPU tensors can be pinned");
+  const OnDevice on_device(resolved(device.isNone() ? -1 : device.toDevice().index()));
+  const c10::ScalarType type = c10::dtype_or_default(dtype.toOptional<c10::ScalarType>());
+  const auto sizes = arguments[0].toDimVector();
+  if (has_strides) {
+    push_results(stack, {empty_on_device(sizes, arguments[1].toDimVector(), type)});
+    return;
+  }
+  Tensor made =
+      at::detail::empty_generic(sizes, device_allocator(), c10::DispatchKeySet(DispatchKey::CUDA),
+                                type, options[4].toOptional<c10::MemoryFormat>());
+  list_storage(made.storage());
+  push_results(stack, {std::move(made)});
+}
+
+// `set_()` with no argument.
+void drop_storage(const c10::OperatorHandle&, Stack* stack) {
+  const Tensor& tensor = stack->back().toTensor();
+  c10::TensorImpl& fields = *tensor.unsafeGetTensorImpl();
+  fields.set_storage_keep_dtype(device_storage({nullptr, tensor.device()}, 0));
+  fields.set_sizes_and_strides(c10::IntArrayRef{0}, c10::IntArrayRef{1}, 0);
+}
+
+// No work is ever outstanding, so memory can always be freed.
+void record_stream(const c10::OperatorHandle& op, Stack* stack) { pop_arguments(op, stack); }
+
+// The emulator's own ops, which binding.py defines.
+void replay(const c10::OperatorHandle&, Stack* stack) {
+  const c10::InferenceMode inference;  // Whatever mode its tensors were made in.
+  const Unobserved unobserved;
+  reinterpret_cast<const Step*>(torch::jit::pop(*stack).toInt())->replay();
+}
+
+void resize_storage(const c10::OperatorHandle&, Stack* stack) {
+  const Index size = torch::jit::pop(*stack).toInt();
+  const c10::Storage storage = torch::jit::pop(*stack).toStorage();
+  TORCH_CHECK(size >= 0, "a storage cannot have ", size, " bytes");
+  const OnDevice on_device(storage.device().index());
+  c10::DataPtr data = device_allocator()->allocate(size);
+  if (const std::size_t kept = std::min<std::size_t>(size, storage.nbytes()))
+    std::memcpy(data.get(), storage.data(), kept);
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(size);
+}
+
+void view_on_gpu(const c10::OperatorHandle&, Stack* stack) {
+  const OnDevice on_device(resolved(torch::jit::pop(*stack).toInt()));
+  const Tensor tensor = torch::jit::pop(*stack).toTensor();
+  const c10::Storage& storage = tensor.storage();
+  stack->push_back(
+      tensor_over(device_storage(lend(storage), storage.nbytes()), DispatchKey::CUDA, tensor));
+}
+
+bool makes_a_view(const c10::FunctionSchema& schema) {
+  const auto& results = schema.returns();
+  return !results.empty() && results[0].alias_info() && !is_written(results[0]);
+}
+
+c10::KernelFunction kernel_named(const std::string& name, Rule rule) {
+  using Kernel = c10::KernelFunction;
+  if (name == "direct") return Kernel::makeFromBoxedFunction<run_directly>();
+  if (name == "unsupported") return Kernel::makeFromBoxedFunction<refuse>();
+  if (name == "allocate") return Kernel::makeFromBoxedFunction<allocate>();
+  if (name == "drop_storage") return Kernel::makeFromBoxedFunction<drop_storage>();
+  if (name == "record_stream") return Kernel::makeFromBoxedFunction<record_stream>();
+  if (name == "replay") return Kernel::makeFromBoxedFunction<replay>();
+  if (name == "resize_storage") return Kernel::makeFromBoxedFunction<resize_storage>();
+  if (name == "view_on_gpu") return Kernel::makeFromBoxedFunction<view_on_gpu>();
+  return Kernel::makeFromBoxedFunctor(std::make_unique<HostKernel>(std::move(rule)));
+}
+
+// torch warns of the first kernel that is replaced, and the user has done nothing to earn that.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+
+void tell(const char* event, Index number, const std::string& text, Index handle) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_emulator::hear", "");
+  const Unobserved unobserved;
+  Stack stack{event, number, text, handle};
+  op.callBoxedForDispatchKey(kBodyKey, stack);
+}
+
+// It stays registered until its handle is given to `unregister_kernel`. Null means that this
+// torch has no such op.
+EXPORTED c10::RegistrationHandleRAII* register_kernel(const char* name, const char* overload,
+                                                      const char* key, const char* kernel,
+                                                      const char* traits, const char* refused,
+                                                      const char* widened, const char* with_body) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard silenced(&silence);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const auto op = dispatcher.findSchema({name, overload});
+  if (!op) return nullptr;
+  const bool is_view = std::string(kernel) == "host" && makes_a_view(op->schema());
+  return new c10::RegistrationHandleRAII(dispatcher.registerImpl(
+      {name, overload}, c10::parseDispatchKey(key),
+      kernel_named(is_view ? "direct" : kernel, Rule(*op, traits, refused, widened, with_body)),
+      std::nullopt, nullptr, "registered by opstrata's emulator"));
+}
+
+EXPORTED void unregister_kernel(c10::RegistrationHandleRAII* handle) { delete handle; }
+
+EXPORTED const void* step_address(const Step* step, std::size_t number) {
+  return number < step->addresses.size() ? step->addresses[number] : nullptr;
+}
+
+EXPORTED void destroy_step(Step* step) { delete step; }
+
+EXPORTED void forbid_tensor(c10::TensorImpl* tensor, const char* message) {
+  tensor->release_storage_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+}  // namespace emulator

@@ -1,0 +1,161 @@
+// Give an op's results their shapes without running it, as in a capture.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+
+#include "computing.h"
+#include "host_view.h"
+
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+void PyErr_Clear();
+}
+
+namespace emulator {
+
+// A kernel in Python leaves its exception set, even once that has been caught here.
+inline void clear_python_error() {
+  const int state = PyGILState_Ensure();
+  PyErr_Clear();
+  PyGILState_Release(state);
+}
+
+inline Tensor empty_on_device(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                              c10::ScalarType dtype) {
+  Tensor made = at::detail::empty_strided_generic(sizes, strides, device_allocator(),
+                                                  c10::DispatchKeySet(DispatchKey::CUDA), dtype);
+  list_storage(made.storage());
+  return made;
+}
+
+class Outline {
+ public:
+  Outline(const c10::OperatorHandle& op, const Rule& rule, const Stack& arguments)
+      : op_(op), rule_(rule), arguments_(arguments) {}
+
+  // New ones are allocated and left unwritten. An `out=` is resized.
+  Stack results() {
+    const c10::FunctionSchema& schema = op_.schema();
+    if (schema.returns().empty()) return {};
+    if (schema.returns().size() == 1 && is_written(schema.arguments()[0])) return {arguments_[0]};
+    Stack results;
+    try {
+      results = run_on_twins(c10::kMeta);
+    } catch (const std::exception&) {
+      // It has no meta kernel, or is called wrongly. Running it shows which.
+      clear_python_error();
+      results = run_on_twins(c10::kCPU);
+    }
+    for (IValue& result : results)
+      result = map_tensors(result, [this](const Tensor& twin) { return real(twin); });
+    return results;
+  }
+
+ private:
+  Stack run_on_twins(c10::Device device) {
+    twins_.clear();
+    Stack stack;
+    for (const IValue& argument : arguments_) {
+      if (is_cuda_device(argument)) {
+        stack.emplace_back(device);
+      } else if (argument.isGenerator()) {
+        stack.emplace_back();
+      } else {
+        stack.push_back(map_tensors(argument, [&](const Tensor& t) { return twin(t, device); }));
+      }
+    }
+    if (device.is_meta()) {
+      op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::Meta), &stack);
+    } else {
+      compute(op_, rule_, stack);
+    }
+    return stack;
+  }
+
+  // On the CPU it holds zeros, which are fit to be indices.
+  Tensor twin(const Tensor& tensor, c10::Device device) {
+    if (!tensor.is_cuda()) return tensor;
+    const auto make = [&](auto empty) {
+      return Tensor(empty(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+    };
+    Tensor made;
+    if (device.is_meta()) {
+      made = make([](auto... layout) { return at::detail::empty_strided_meta(layout...); });
+    } else {
+      made = make([](auto... layout) { return at::detail::empty_strided_cpu(layout...); });
+      if (made.numel()) std::memset(made.mutable_data_ptr(), 0, made.storage().nbytes());
+    }
+    twins_.emplace_back(tensor, made);
+    return made;
+  }
+
+  Tensor real(const Tensor& result) {
+    for (const auto& [argument, twin] : twins_) {
+      if (!twin.is_same(result)) continue;
+      if (argument.sizes() != twin.sizes()) argument.resize_(twin.sizes());
+      return argument;
+    }
+    return empty_on_device(result.sizes(), result.strides(), result.scalar_type());
+  }
+
+  const c10::OperatorHandle& op_;
+  const Rule& rule_;
+  const Stack& arguments_;
+  std::vector<std::pair<Tensor, Tensor>> twins_;  // Each argument, and what stands in for it.
+};
+
+// One op of a CUDA graph. It holds addresses and numbers, and keeps no tensor alive.
+class Step {
+ public:
+  Step(const c10::OperatorHandle& op, const Rule& rule, const Stack& arguments,
+       const Stack& results)
+      : op_(op), rule_(rule), device_(thread.device) {
+    HostView view(/*keeps_memory=*/false);
+    for (const IValue& argument : arguments)
+      arguments_.push_back(
+          view.to_host(map_tensors(argument, [this](auto& t) { return kept(t); })));
+    for (const IValue& result : results) {
+      for_each_tensor(result, [&](const Tensor& each) {
+        results_.push_back(view.to_host(IValue(kept(each))).toTensor());
+      });
+    }
+  }
+
+  void replay() const {
+    const OnDevice on_device(device_);
+    Stack stack = arguments_;
+    compute(op_, rule_, stack);
+    std::size_t number = 0;
+    for (const IValue& result : stack) {
+      for_each_tensor(result, [&](const Tensor& value) {
+        const Tensor& target = results_.at(number++);
+        if (target.is_same(value) || !target.numel()) return;
+        if (value.numel() == target.numel()) target.copy_(value.reshape(target.sizes()));
+      });
+    }
+  }
+
+  std::vector<const void*> addresses;  // Of each tensor that it touches.
+
+ private:
+  // A number from the host is baked in. Pinned memory is read anew, if it is copied from.
+  Tensor kept(const Tensor& tensor) {
+    if (!tensor.is_cuda() && !rule_.is_copy) {
+      Tensor number = tensor.clone();
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+        number.unsafeGetTensorImpl()->set_wrapped_number(true);
+      return number;
+    }
+    if (tensor.numel()) addresses.push_back(tensor.const_data_ptr());
+    return tensor;
+  }
+
+  const c10::OperatorHandle op_;
+  const Rule rule_;
+  const c10::DeviceIndex device_;
+  Stack arguments_;
+  std::vector<Tensor> results_;
+};
+
+}  // namespace emulator

@@ -1,0 +1,60 @@
+// How one op differs on CUDA from the CPU's kernel. ops/rules.py says what each part means.
+#pragma once
+
+#include <bitset>
+#include <sstream>
+
+#include "tensors.h"
+
+namespace emulator {
+
+// The key under which Python registers what runs in place of the CPU's kernel.
+constexpr DispatchKey kBodyKey = DispatchKey::PrivateUse3;
+
+inline bool has_word(const std::string& words, const std::string_view& word) {
+  return (" " + words + " ").find(" " + std::string(word) + " ") != std::string::npos;
+}
+
+class Dtypes {
+ public:
+  explicit Dtypes(const std::string& names) {
+    if (names == "all") members_.set();
+    for (std::size_t i = 0; i < members_.size() && !names.empty(); ++i) {
+      const auto dtype = static_cast<c10::ScalarType>(i);
+      if (dtype != c10::ScalarType::Undefined && !c10::isQIntType(dtype))
+        members_[i] = members_[i] || has_word(names, c10::getDtypeNames(dtype).first);
+    }
+  }
+
+  // An op's dtype is that of its first tensor.
+  bool has(const Tensor* first) const {
+    return first ? members_[static_cast<int>(first->scalar_type())] : members_.all();
+  }
+
+ private:
+  std::bitset<static_cast<int>(c10::ScalarType::NumOptions)> members_;
+};
+
+struct Rule {
+  Rule(const c10::OperatorHandle& op, const std::string& traits, const char* refused,
+       const char* widened, const char* with_body)
+      : refused(refused),
+        widened(widened),
+        with_body(with_body),
+        is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
+        waits(op.hasTag(at::Tag::data_dependent_output) ||
+              op.hasTag(at::Tag::dynamic_output_shape)),
+        is_copy(has_word(traits, "copy")),
+        is_fill(has_word(traits, "fill")),
+        is_indexing(has_word(traits, "indexing")),
+        is_scaled_sum(has_word(traits, "scaled_sum")),
+        is_product(has_word(traits, "product")),
+        takes_host_tensors(has_word(traits, "host_tensors")),
+        takes_host_numbers(!has_word(traits, "no_host_numbers")) {}
+
+  Dtypes refused, widened, with_body;
+  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_product;
+  bool takes_host_tensors, takes_host_numbers;
+};
+
+}  // namespace emulator

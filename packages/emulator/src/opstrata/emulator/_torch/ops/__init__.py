@@ -1,0 +1,1 @@
+"""Where torch's ops on CUDA differ from the CPU's kernels, which otherwise run in their place."""

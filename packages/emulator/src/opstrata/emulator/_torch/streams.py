@@ -1,0 +1,73 @@
+"""`torch.cuda.Stream` and `Event`. torch's own are thin layers over the real CUDA runtime."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+CUDA = 1  # torch's number for that type of device.
+
+
+def _device(device: Any) -> torch.device:
+    return torch.device("cuda", torch.cuda._get_device_index(device, optional=True))
+
+
+class Stream(torch.Stream):
+    """Stands in for `torch.cuda.Stream`."""
+
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
+        if "stream_id" in known:
+            return super().__new__(cls, **known)
+        stream = super().__new__(cls, _device(device), priority=priority)  # type: ignore[call-arg]
+        stream.priority = priority
+        return stream
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.cuda_stream)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+
+class ExternalStream(Stream):
+    """Stands in for `torch.cuda.ExternalStream`."""
+
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Any:
+        index = _device(device).index
+        return super().__new__(cls, stream_id=stream_ptr, device_index=index, device_type=CUDA)
+
+
+class Event(torch.Event):
+    """Stands in for `torch.cuda.Event`. Its clock is the host's."""
+
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Any:
+        return super().__new__(cls, torch.device("cuda"), enable_timing=enable_timing)
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
