@@ -8,9 +8,9 @@ import triton
 
 from opstrata import kernels
 from opstrata.bench._compile.building import compile_kernels
-from opstrata.bench._compile.emulator import cross_compile
 from opstrata.core import Op
 from opstrata.emulator import emulate
+from opstrata.emulator.internal import cross_compile
 from opstrata.kernels._launching import Gpu
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
 

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstrata import kernels
-from opstrata.bench._compile.emulator import cross_compile
 from opstrata.core import Op
+from opstrata.emulator.internal import cross_compile, emulating, reporting
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
 from opstrata.verify._checks.one_call import check_call
-from opstrata.verify._emulator import probing
+from opstrata.verify._lending import lent
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 ROW_WISE = [name for name, op in OPS.items() if "x" in op.signature.parameters]
@@ -45,16 +45,16 @@ def assert_matches_reference(name, arguments, device, platform="h100", **toleran
     theirs = tree_map_only(torch.Tensor, torch.clone, arguments)
     expected = [op.reference(**theirs), *(theirs[key] for key in op.mutates_args)]
     arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), arguments)
-    checked = probing(arguments, writable=op.mutates_args, platform=platform)
-    with checked if device == "cpu" else contextlib.nullcontext():
-        if reason := op.kernels["triton"].platform.rejects(get_platform(device)):
+    with emulating(platform) if device == "cpu" else contextlib.nullcontext():
+        if reason := op.kernels["triton"].platform.rejects(get_platform("cuda")):
             pytest.skip(reason)
-        with op.use("triton"):
-            found = [op(**arguments), *(arguments[key] for key in op.mutates_args)]
-    found, expected = (
-        [tensor.cpu().float() for tensor in tree_leaves(each) if tensor is not None]
-        for each in (found, expected)
-    )
+        on_gpu = lent(arguments) if device == "cpu" else arguments
+        with reporting(on_gpu, writable=op.mutates_args), op.use("triton"):
+            found = [op(**on_gpu), *(on_gpu[key] for key in op.mutates_args)]
+        found, expected = (
+            [tensor.cpu().float() for tensor in tree_leaves(each) if tensor is not None]
+            for each in (found, expected)
+        )
     tolerance = {"rtol": 1e-5, "atol": 1e-5, **tolerance}
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
 
@@ -251,11 +251,7 @@ def test_ligers_kernels_are_offered_for_the_same_job(name):
     if "approximate" in arguments:
         arguments["approximate"] = "tanh"
     assert not generator(name).peers(arguments)
-    with probing():
+    with emulating("h100"):
+        arguments = lent(arguments)
         (peer,) = generator(name).peers(arguments).values()
-
-    def emulated(**given):
-        with probing():
-            return peer(**given)
-
-    assert check_call(OPS[name], emulated, arguments) is None
+        assert check_call(OPS[name], peer, arguments) is None

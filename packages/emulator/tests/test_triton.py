@@ -7,7 +7,7 @@ import triton.language as tl
 
 from opstrata.emulator import KernelFault, emulate
 from opstrata.emulator._runtime.session import OverBudget
-from opstrata.emulator._session.probing import probing
+from opstrata.emulator.internal import on_host
 
 
 @triton.jit
@@ -117,27 +117,27 @@ def copy_rows(x, out, x_stride, N: tl.constexpr):
 def test_a_probe_can_choose_each_config_and_remembers_none():
     kernel, out = tuned_counter(restore_value=["out"]), torch.zeros(2)
     for config in (0, 1):
-        with probing(config=config):
+        with on_host(config=config):
             kernel[(1,)](out[config:])
     assert out.tolist() == [1, 10]
 
 
 def test_a_probe_holds_any_view_of_an_argument_to_what_was_declared():
     x = torch.ones(4, 16)[:, :7]
-    with pytest.raises(KernelFault, match="offset 7 is outside x"), probing({"x": x}):
+    with pytest.raises(KernelFault, match="offset 7 is outside x"), on_host({"x": x}):
         copy_rows[(4,)](x.as_strided((64,), (1,)), torch.empty(4, 8), 16, 8)
-    with pytest.raises(KernelFault, match="must not change"), probing({"x": x}, writable=()):
+    with pytest.raises(KernelFault, match="must not change"), on_host({"x": x}, writable=()):
         copy_rows[(1,)](x, x, 16, 4)
 
 
 def test_bytes_that_another_program_loaded_are_requested_but_not_moved():
-    with probing(counts_bytes=True) as session:
+    with on_host(counts_bytes=True) as session:
         copy_rows[(4,)](torch.ones(8), torch.empty(4, 8), 0, 8)
     assert (session.bytes_moved, session.bytes_requested) == (32 + 128, 128 + 128)
 
 
 def test_a_grid_over_the_budget_never_starts():
     out = torch.zeros(4, 8)
-    with probing(budget=3), pytest.raises(OverBudget):
+    with on_host(budget=3), pytest.raises(OverBudget):
         copy_rows[(4,)](torch.ones(4, 8), out, 8, 8)
     assert not out.any()

@@ -1,29 +1,40 @@
-"""The emulator's private names that this package uses. The two are released together."""
+"""What this package uses of the emulator. The two are released together."""
 
 from importlib.util import find_spec
 
 import torch
 
 from opstrata.emulator import is_emulated
-from opstrata.emulator._base.building import BuildError
-from opstrata.emulator._runtime.launching import work_done
-from opstrata.emulator._runtime.session import KernelRun, OverBudget, Session
-from opstrata.emulator._session.probing import lend_to_gpu, on_second_gpu, probing, reporting
+from opstrata.emulator.internal import (
+    BuildError,
+    HostPointer,
+    KernelRun,
+    OverBudget,
+    Session,
+    emulating,
+    on_host,
+    reporting,
+    view_on_gpu,
+    work_done,
+)
 
+GPU = torch.device("cuda", 0)
 HAS_TRITON = find_spec("triton") is not None
 
 __all__ = [
+    "GPU",
     "HAS_TRITON",
     "BuildError",
+    "HostPointer",
     "KernelRun",
     "OverBudget",
     "Session",
+    "emulating",
     "is_emulated_gpu",
     "is_real_gpu",
-    "lend_to_gpu",
-    "on_second_gpu",
-    "probing",
+    "on_host",
     "reporting",
+    "view_on_gpu",
     "work_done",
 ]
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from opstrata.core import Op, registered_ops
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._errors import UsageError
+from opstrata.verify._lending import Lending, on_device
 from opstrata.verify._lookup import AnyOp, find_op
 from opstrata.verify._signature import Example, shared_signature, split_example
 from opstrata.verify._tensors import (
@@ -91,11 +93,19 @@ class Subject:
         device = self.reference_device
         if device is None:
             return self.results(self.call(self.reference, arguments), arguments)
-        if not self.runs_reference_on_real_gpu:
-            with _emulator.probing():
-                return self.results(self.call(self.reference, arguments), arguments)
-        moved = copies_of(arguments, device)
-        results = self.results(self.call(self.reference, moved), moved)
+        with ExitStack() as stack:
+            if device.type == "cpu":
+                stack.enter_context(_emulator.emulating("h100"))
+                device = _emulator.GPU
+            stack.enter_context(_emulator.reporting({}, config=0))
+            return self._run_reference_on(device, arguments)
+
+    def _run_reference_on(self, device: torch.device, arguments: Arguments) -> dict[str, Any]:
+        assert self.reference is not None
+        moved = on_device(copies_of(arguments, device), device)
+        with nullcontext() if _emulator.is_real_gpu(device) else Lending():
+            returned = self.call(self.reference, moved)
+        results = self.results(returned, moved)
         written = tensors_of(arguments)
         for path, tensor in tensors_of(moved).items():
             if self.writes(path) or _torch.version_of(tensor) > 1:

@@ -51,15 +51,17 @@ def has_kernel(overload: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key))
 
 
-def call_under_modes(overload: Any, arguments: dict[str, Any], key: str | None = None) -> Any:
-    """Call an overload, or its kernel for a backend, with function modes left on in its body.
+def call_under_modes(overload: Any, arguments: dict[str, Any]) -> Any:
+    """Call an overload with function modes left on in its body.
 
     A plain call hands itself to each mode, and a mode is off while it handles a call.
     """
-    if key is None:
-        return torch._C._dispatch_call_boxed(overload._handle, **arguments)
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    return overload.redispatch(keys, **arguments)
+    return torch._C._dispatch_call_boxed(overload._handle, **arguments)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """One that `vmap` has wrapped has none, and asking for it raises."""
+    return bool(torch._C._has_storage(tensor))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

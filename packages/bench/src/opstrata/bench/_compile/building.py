@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._compile.emulator import TARGETS, cross_compile
 from opstrata.bench._compile.report import Build, CompileReport
 from opstrata.bench._compile.traffic import count_traffic
 from opstrata.bench._workloads.cases import shape_keys
-from opstrata.bench._workloads.meta import NeedsValues, NoticingMissingValues
+from opstrata.emulator.internal import TARGETS, NeedsValues, cross_compile
 from opstrata.platforms import get_platform, use_platform
 from opstrata.verify._checks.target import Target
-from opstrata.verify._emulator import HAS_TRITON
+from opstrata.verify._emulator import GPU, HAS_TRITON
 from opstrata.verify._errors import UsageError, first_line, unknown
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._lending import Lending, on_device
 from opstrata.verify._lookup import AnyOp, find_dtype, shapes_for
 from opstrata.verify._running.job import Job, Variant, kernels_of
 from opstrata.verify._running.setup import Setup
@@ -146,11 +146,13 @@ class _Builder:
         build = replace(
             self._skipped, dtype=dtype_name(variant.dtype), format=variant.label, shape=shape
         )
-        with torch.no_grad(), cross_compile(self._target) as launches, NoticingMissingValues():
+        with torch.no_grad(), cross_compile(self._target) as launches:
             try:
+                arguments = on_device(map_tensors(_empty_on_gpu, arguments), GPU)
                 if kernel is not None and (reason := kernel.rejects(arguments, get_platform())):
                     return replace(build, reason=reason)
-                self._launcher.run(arguments)
+                with Lending():
+                    self._launcher.run(arguments)
             except Exception as error:
                 if not launches and isinstance(error, NeedsValues | ImportError):
                     return replace(build, reason=f"it needs real tensors: {first_line(error)}")
@@ -163,6 +165,10 @@ class _Builder:
         return replace(
             build, status=status, reason="; ".join(problems) or None, launches=tuple(launches)
         )
+
+
+def _empty_on_gpu(path: str, like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=GPU)
 
 
 class _MetaCallMaker:

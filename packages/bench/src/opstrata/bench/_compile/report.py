@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from opstrata.bench._compile.emulator import BuiltLaunch
 from opstrata.bench._results.terminal import aligned
+from opstrata.emulator.internal import BuiltLaunch
 from opstrata.verify import _files
 from opstrata.verify._report.records import title_of
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._compile.emulator import TARGETS
 from opstrata.bench._compile.report import Traffic
-from opstrata.platforms import get_platform
+from opstrata.emulator.internal import TARGETS
+from opstrata.platforms import get_platform, use_platform
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.target import Target
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._lending import Lending, lent
 from opstrata.verify._tensors import distinct, tensors_of
 
 _MAX_ELEMENTS = 2**21
@@ -49,17 +50,22 @@ def _halved(case: Case) -> Case | None:
 
 
 def _count(launcher: Target, maker: CallMaker, case: Case, target: str) -> Traffic | None:
-    subject, arguments = maker.subject, maker.make(case)
-    platform = TARGETS[target]
-    emulation = _emulator.probing(
-        tensors_of(arguments), platform=platform, budget=_MAX_WORK, counts_bytes=True
-    )
-    with torch.no_grad(), emulation as run:
+    subject, values, lending = maker.subject, maker.make(case), Lending()
+    with torch.no_grad(), _emulator.emulating(TARGETS[target]), use_platform(TARGETS[target]):
+        arguments = lent(values)
+        probe = _emulator.reporting(
+            tensors_of(arguments),
+            budget=_MAX_WORK,
+            config=0,
+            counts_bytes=True,
+            reaches_host=lending.is_lent,
+        )
         if launcher.kernel is not None and launcher.kernel.rejects(arguments, get_platform()):
             return None
-        with _TorchBytes() as others:
+        with probe as run, lending, _TorchBytes() as others:
             returned = launcher.run(arguments)
-    cost = maker.generator.cost(arguments)
+    assert run is not None
+    cost = maker.generator.cost(values)
     least = cost.bytes if cost else _bytes(arguments) + _bytes(subject.results(returned, arguments))
     shape = {**maker.shapes[case.shape], **dict(case.sizes)}
     moved, requested = run.bytes_moved + others.total, run.bytes_requested + others.total

@@ -11,9 +11,9 @@ from opstrata.emulator._analysis.assembly import usage
 from opstrata.emulator._analysis.limits import exceeded_limit
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.patching import patched
-from opstrata.emulator._device.runtime import Runtime
 from opstrata.emulator._runtime.session import EmulatedGpu, Session
 from opstrata.emulator._session.installation import running, turn
+from opstrata.emulator._torch.runtime import NativeRuntime
 from opstrata.emulator._triton.backend import real_compiler
 from opstrata.emulator._triton.package import triton_named
 from opstrata.platforms import Platform, use_platform
@@ -50,7 +50,8 @@ class BuiltLaunch:
 def cross_compile(target: str) -> Iterator[list[BuiltLaunch]]:
     """Within the block, each Triton launch is built for `target` and listed, and does not run.
 
-    Call the launcher with meta tensors. Each config of an autotuner that fits is listed.
+    The block has that GPU, whose tensors hold no values and take no memory: an op that needs some
+    raises NeedsValues. Each config of an autotuner that fits is listed.
     """
     triton = triton_named("triton")
     function, tuner = triton.jit.JITFunction, triton.autotuner.Autotuner
@@ -86,7 +87,7 @@ def cross_compile(target: str) -> Iterator[list[BuiltLaunch]]:
         return real_tune(autotuner, *args, **kwargs)
 
     with turn, use_platform(TARGETS[target]) as platform:
-        session = Session(EmulatedGpu(platform), Runtime(platform, backing="meta"))
+        session = Session(EmulatedGpu(platform), NativeRuntime(platform, skips_work=True))
         with running(session), real_compiler():
             real_run, real_tune = function.run, tuner.run
             patches = [(function, "run", build), (tuner, "run", tune_afresh)]

@@ -10,10 +10,15 @@ import torch
 
 from opstrata.emulator._engine.address_space import Allocation, Extent, View
 from opstrata.emulator._runtime.memory import Block
+from opstrata.emulator._runtime.runtime import Runtime
 from opstrata.emulator._runtime.session import Session
 
 _FLOAT_FORMATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 _NOTHING = Allocation(0, 0)
+
+
+class HostPointer(ValueError):
+    """What Triton raises for a tensor that the GPU cannot reach."""
 
 
 class Pointer(NamedTuple):
@@ -88,7 +93,7 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
     if not isinstance(tensor, torch.Tensor):
         return _bare_pointer(session, name, argument, position)
     storage = tensor.untyped_storage()
-    allocation, block = allocation_of(session, storage)
+    allocation, block = allocation_of(session.runtime, storage)
     address = tensor.data_ptr() if allocation.address else 0
     if address and block is None and not _is_reachable_on_host(session, storage):
         raise _inaccessible(position)
@@ -105,13 +110,13 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
 
 
 def allocation_of(
-    session: Session, storage: torch.UntypedStorage
+    runtime: Runtime | None, storage: torch.UntypedStorage
 ) -> tuple[Allocation, Block | None]:
     """The storage's memory, and its block if the GPU can reach it."""
     address = 0 if storage.device.type == "meta" else storage.data_ptr()
     if not address:
         return _NOTHING, None
-    if session.runtime is not None and (block := session.runtime.block_at(address)):
+    if runtime is not None and (block := runtime.block_at(address)):
         return block.allocation, block
     return Allocation(address, storage.nbytes()), None
 
@@ -134,7 +139,7 @@ def _bare_pointer(session: Session, name: str, argument: Any, position: int) -> 
     return Pointer(View(name, block.allocation, whole, (whole,), address), None, block)
 
 
-def _inaccessible(position: int) -> ValueError:
-    return ValueError(
+def _inaccessible(position: int) -> HostPointer:
+    return HostPointer(
         f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)"
     )

@@ -44,8 +44,8 @@ def check_backward(trial: Trial, case: Case, call: KernelCall, forward: Outcome)
         return results
 
     try:
+        arguments = copies_of(values, target.device)
         with target.selected(), target.surroundings(None, budget=trial.budget):
-            arguments = copies_of(values, target.device)
             got = on_host(_gradients(run_kernel, arguments, paths, trial.maker.seed))
     except Invalid:
         raise
@@ -53,7 +53,7 @@ def check_backward(trial: Trial, case: Case, call: KernelCall, forward: Outcome)
         raise TooLarge from None
     except Exception as error:
         raise _in_the_backward(target.explained(error)) from error
-    least_error = _least_error(tensors_of(expected.native).values(), target.device)
+    least_error = _least_error(tensors_of(expected.native).values(), target.is_on_jobs_gpu)
     for path in paths:
         _compare(trial, path, got[path], wanted[path], least_error)
 
@@ -99,10 +99,10 @@ def _in_the_backward(outcome: Exception) -> Exception:
     return Failed(Fault(fault.kind, f"in the backward pass, {fault.message}", fault.place))
 
 
-def _least_error(results: Iterable[Tensor], device: torch.device) -> float:
+def _least_error(results: Iterable[Tensor], may_use_tf32: bool) -> float:
     """A backward may use the rounded results of the forward, and rounds again itself."""
     roundings = [unit(each.dtype) for each in results if each.is_floating_point()]
-    floor = GAIN * TF32_ERROR if device.type == "cuda" else _LEAST_ERROR
+    floor = GAIN * TF32_ERROR if may_use_tf32 else _LEAST_ERROR
     return max(2 * NARROW_ROUNDINGS * max(roundings, default=0), floor)
 
 

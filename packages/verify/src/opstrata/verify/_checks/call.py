@@ -14,6 +14,7 @@ from opstrata.verify._checks.poison import POISONS, Poisoning
 from opstrata.verify._checks.target import Target
 from opstrata.verify._findings import Failed, Fault, Kind, NotRun, TooLarge
 from opstrata.verify._inputs.layouts import place
+from opstrata.verify._lending import on_device
 from opstrata.verify._oracle.compare import as_fault
 from opstrata.verify._subject import Subject
 from opstrata.verify._tensors import (
@@ -99,10 +100,7 @@ class KernelCall:
 
     def _with_placed_tensors(self, values: Arguments) -> dict[str, Any]:
         arguments = replaced(values, {path: each.tensor for path, each in self._placed.items()})
-        for name, value in arguments.items():
-            if isinstance(value, torch.device):
-                arguments[name] = self._target.device
-        return arguments
+        return on_device(arguments, self._target.device)
 
     def run(self, budget: float, undefined_is_nan: bool = True) -> Outcome:
         """Call the kernel. A masked load with no `other=` gives NaN, or else zero.

@@ -28,6 +28,10 @@ _NEED_A_SIZE = (Check.OVERFLOW, Check.GRID, Check.BINARIES, Check.BATCH)
 
 def check_case(trial: Trial, case: Case, budget: float) -> None:
     """Returns if the case passes, and else raises Failed, NotRun or Invalid."""
+    trial.target.wherever_it_runs(lambda: _check(trial, case, budget))
+
+
+def _check(trial: Trial, case: Case, budget: float) -> None:
     trial.budget, trial.observed = budget, Observations()
     standard = dict(trial.maker.standard(case.shape).sizes)
     if case.along in standard and case.along not in dict(case.sizes):
@@ -68,7 +72,7 @@ def _require_applies(trial: Trial, case: Case) -> None:
     subject = trial.subject
     if case.check in _NEED_A_SIZE and case.along not in dict(case.sizes):
         raise Invalid(f"{case.check.value} needs a size, as in {case.check.value}@tokens")
-    if case.check == Check.GRAPH and trial.target.device.type != "cuda":
+    if case.check == Check.GRAPH and not trial.target.is_on_jobs_gpu:
         raise Invalid("a CUDA graph needs a GPU, real or emulated")
     if case.check == Check.GRAPH and subject.function is not None and trial.has_host_sync:
         raise Invalid("a function that waits for the GPU does not claim to be captured")

@@ -13,7 +13,7 @@ import torch
 from opstrata.emulator import Hazard, KernelFault, Unsupported
 from opstrata.emulator import Kind as EmulatorKind
 from opstrata.verify import _triton
-from opstrata.verify._emulator import BuildError
+from opstrata.verify._emulator import BuildError, HostPointer
 from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Fault, Kind, NotChecked, NotRun, Raised
 
@@ -54,6 +54,8 @@ def explained(error: Exception, has_no_gpu: bool) -> Exception:
         return NotRun("needs too large a block")
     place = place_of(error)
     message = f"{_triton.compile_error_text(error):.500}" + (f" ({place})" if place else "")
+    if isinstance(error, HostPointer):
+        return Failed(Fault(Kind.WRONG_DEVICE, message, place))
     return Failed(Fault(Kind.ERROR, message, place, raised=_origin(error)))
 
 

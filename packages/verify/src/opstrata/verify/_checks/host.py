@@ -17,7 +17,8 @@ from opstrata.verify._checks.trial import Trial
 from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._tensors import Arguments, copies_of, copy_of, map_tensors, tensors_in
+from opstrata.verify._lending import Lending, on_device
+from opstrata.verify._tensors import Arguments, copy_of, map_tensors, tensors_in
 
 _SECOND_GPU = torch.device("cuda", 1)
 
@@ -33,10 +34,12 @@ def check_host_code(trial: Trial, case: Case, call: KernelCall, outcome: Outcome
         return
     if not target.is_emulated or not _emulator.HAS_TRITON:
         raise Invalid("it is no kernel for a GPU")
-    if _runs_with_devices_told_apart(trial, values):
-        with _on_second_gpu(trial, values) as (_, arguments), torch.cuda.device(_SECOND_GPU):
-            _look_for_sync(trial, arguments)
-        _look_for_wrong_device(trial, values)
+    platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
+    with _emulator.emulating(platform, devices=2):
+        if _runs_on_second_gpu(trial, values):
+            with _on_second_gpu(trial, values) as (_, arguments), torch.cuda.device(_SECOND_GPU):
+                _look_for_sync(trial, arguments)
+            _look_for_wrong_device(trial, values)
 
 
 @contextmanager
@@ -44,23 +47,19 @@ def _on_second_gpu(
     trial: Trial, values: Arguments
 ) -> Iterator[tuple[_emulator.Session, Arguments]]:
     """The arguments on cuda:1 of two emulated GPUs, of which cuda:0 is the current one."""
-    target, copies = trial.target, copies_of(values)
-    platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
-    with (
-        torch.no_grad(),
-        _emulator.on_second_gpu(platform, budget=trial.budget, config=0) as session,
-    ):
-        arguments = map_tensors(
-            lambda path, t: copy_of(t, device="cpu" if path in target.host_paths else None), copies
-        )
-        for name, value in arguments.items():
-            if isinstance(value, torch.device):
-                arguments[name] = _SECOND_GPU
-        yield session, arguments
+    host_paths, lending = trial.target.host_paths, Lending(device=1)
+    probe = _emulator.reporting(budget=trial.budget, config=0, reaches_host=lending.is_lent)
+    copies = map_tensors(
+        lambda path, t: copy_of(t, device="cpu" if path in host_paths else _SECOND_GPU), values
+    )
+    lending.leave_on_host(tensors_in(copies))
+    with torch.no_grad(), probe as session, lending:
+        assert session is not None
+        yield session, on_device(copies, _SECOND_GPU)
 
 
-def _runs_with_devices_told_apart(trial: Trial, values: Arguments) -> bool:
-    """Other cases count every tensor as the GPU's, and so miss one that is made on the CPU."""
+def _runs_on_second_gpu(trial: Trial, values: Arguments) -> bool:
+    """With that one current. A kernel that was given the CPU's tensors meets a GPU only here."""
     target = trial.target
     try:
         with _on_second_gpu(trial, values) as (_, arguments), torch.cuda.device(_SECOND_GPU):
@@ -71,7 +70,7 @@ def _runs_with_devices_told_apart(trial: Trial, values: Arguments) -> bool:
             raise outcome from error
         if not target.has_launched and (target.kernel is None or not target.is_for_gpu):
             return False  # It may be meant for a CPU.
-        message = f"once the CPU and the GPU are told apart, {outcome.fault.message}"
+        message = f"with its tensors on cuda:1, {outcome.fault.message}"
         raise Failed(Fault(Kind.WRONG_DEVICE, message, outcome.fault.place)) from error
     return True
 

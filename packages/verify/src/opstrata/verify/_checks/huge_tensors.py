@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opstrata.verify import _torch
-from opstrata.verify._emulator import OverBudget
+from opstrata.verify._emulator import OverBudget, view_on_gpu
 from opstrata.verify._inputs.layouts import dense_strides, order_of
 from opstrata.verify._oracle import aten
 from opstrata.verify._tensors import tensors_in, untouched
@@ -53,7 +53,7 @@ class _SkipHugeOps(_torch.DispatchMode):
         if _torch.schema_of(func).is_mutable:
             return kwargs.get("out", args[0])
         if (made := _made_directly(aten.name_of(func), args, kwargs)) is not None:
-            return made
+            return _placed(made, args, kwargs)
         meta_args, meta_kwargs = _torch.tree_map_only(Tensor, _on_meta, (args, kwargs))
         if "device" in kwargs:
             meta_kwargs["device"] = "meta"
@@ -61,8 +61,17 @@ class _SkipHugeOps(_torch.DispatchMode):
         if all(each.numel() <= MOST_COMPUTED for each in tensors_in([args, kwargs, outline])):
             return func(*args, **kwargs)
         return _torch.tree_map_only(
-            Tensor, lambda t: untouched(t.shape, t.stride(), t.dtype), outline
+            Tensor,
+            lambda t: _placed(untouched(t.shape, t.stride(), t.dtype), args, kwargs),
+            outline,
         )
+
+
+def _placed(result: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """On the GPU, if that is where the op would have made it."""
+    devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))]
+    device = next((each for each in devices if each is not None), None)
+    return result if device is None or device.type != "cuda" else view_on_gpu(result, 0)
 
 
 def _is_surely_small(args: Any, kwargs: Any) -> bool:

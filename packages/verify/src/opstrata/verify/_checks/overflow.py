@@ -5,7 +5,8 @@ this takes milliseconds. The values are then meaningless, and no other fault cou
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from opstrata.emulator import KernelFault
 from opstrata.emulator import Kind as EmulatorKind
+from opstrata.platforms import Platform, use_platform
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_kernel_fault
@@ -26,6 +28,7 @@ from opstrata.verify._inputs.example import tiled
 from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
 from opstrata.verify._inputs.roles import IntegerRoles, extents_of
 from opstrata.verify._inputs.segments import Extent, Form
+from opstrata.verify._lending import Lending, lent
 from opstrata.verify._tensors import (
     Arguments,
     Results,
@@ -59,14 +62,12 @@ def check_grid(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> 
     _look_for(EmulatorKind.GRID_LIMIT, trial, growth.call(growth.steps_to(_PAST_GRID_LIMIT)))
 
 
-def _look_for(kind: EmulatorKind, trial: Trial, arguments: dict[str, Any]) -> None:
+def _look_for(kind: EmulatorKind, trial: Trial, values: Arguments) -> None:
     target = trial.target
-    trial.observed.arguments = describe(arguments)
+    trial.observed.arguments = describe(values)
     platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
-    tensors = tensors_of(arguments)
-    emulation = _emulator.probing(tensors, platform=platform, budget=_BUDGET, samples_grids=True)
     try:
-        with torch.no_grad(), emulation, skipping_huge_work():
+        with torch.no_grad(), _sampled(platform, values) as arguments:
             if not trial.maker.assumptions.admit(arguments):
                 raise Invalid("it is outside what was assumed")
             if target.kernel is not None and (reason := target.kernel.rejects(arguments, platform)):
@@ -85,6 +86,22 @@ def _look_for(kind: EmulatorKind, trial: Trial, arguments: dict[str, Any]) -> No
         if isinstance(error, NameError) or is_compile_error(error):
             raise target.explained(error) from None
         raise NotRun(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
+
+
+@contextmanager
+def _sampled(platform: Platform, on_host: Arguments) -> Iterator[dict[str, Any]]:
+    """The arguments on an emulated GPU that runs a few programs of each launch."""
+    with _emulator.emulating(platform), use_platform(platform):
+        arguments, lending = lent(on_host), Lending()
+        probe = _emulator.reporting(
+            tensors_of(arguments),
+            budget=_BUDGET,
+            config=0,
+            samples_grids=True,
+            reaches_host=lending.is_lent,
+        )
+        with probe, lending, skipping_huge_work():
+            yield arguments
 
 
 class _Growth:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from opstrata.emulator import is_emulated
 from opstrata.verify import _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
@@ -69,17 +68,8 @@ def _successors(trial: Trial, case: Case, call: KernelCall) -> Iterator[Case]:
 def check_compiled(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -> None:
     """The op must trace in one graph, and give the same results."""
     target, subject = trial.target, trial.subject
-    if is_emulated():
-        raise NotRun("torch.compile compiles nothing on an emulated GPU")
     values, _ = trial.expect(case)
     function = subject.op or subject.overload
-    if target.stand_in is not None:
-        call.refill(values)
-        try:  # A launcher's own checks see the true device once the dispatcher is between.
-            with torch.no_grad(), target.selected(), target.surroundings(None):
-                subject.call(function, call.arguments)
-        except Exception:
-            raise NotRun("torch.compile needs a real GPU for this kernel") from None
 
     def backend(graph: Any, examples: Any) -> Any:
         compiled = _torch.aot_eager(graph, examples)

@@ -1,9 +1,9 @@
 """The kernel under test, and the surroundings in which it runs."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,8 +13,12 @@ from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import FormatSignature
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.errors import explained
+from opstrata.verify._findings import Failed
+from opstrata.verify._lending import Lending
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, copies_of, tensors_of
+from opstrata.verify._tensors import Arguments, copies_of, tensors_in, tensors_of
+
+T = TypeVar("T")
 
 _STAND_INS = ("h100", "b200", "mi300x", "a100")
 _FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -27,14 +31,15 @@ class Target:
     Args:
         subject: What is verified.
         kernel: Which of its kernels, if it is an @op.
-        device: Where the kernel's tensors are.
+        device: The job's. On a CPU, an emulated GPU stands in if the kernel needs one.
         signature: The format that is tried, which decides the GPU that a CPU plays.
         kernel_threads: How many threads a kernel for the CPU gets.
         host_paths: The tensors that stay on the CPU even if `device` is a GPU.
         default_device: The caller's, if it is not the CPU. The verifier's own is always the CPU.
 
     Attributes:
-        stand_in: The GPU that the CPU plays, if it plays one.
+        device: Where the kernel's tensors are. A stand-in is there only within `emulation()`.
+        stand_in: The emulated GPU that stands in for the job's CPU, if one does.
         has_launched: Whether the kernel has launched a Triton kernel in any call so far.
         most_configs: The most that any of its autotuners has had to choose from, on the emulator.
         session: The emulator's record of the latest call, if it was emulated.
@@ -57,23 +62,58 @@ class Target:
         self.session: _emulator.Session | None = None
         self._threads, self._default_device = kernel_threads, default_device
         self._seconds_preparing = 0.0
-        self._dispatch_key = None
         self.stand_in: Platform | None = None
-        if device.type != "cpu":
-            return
-        if kernel is not None:
-            self.stand_in = _stand_in_for(kernel, signature)
-        elif subject.function is not None:
-            self.stand_in = usual_gpu()
-        elif _is_only_for_cuda(subject.overload):
-            self.stand_in, self._dispatch_key = usual_gpu(), "CUDA"
+        if device.type == "cpu":
+            self.stand_in = _stand_in_for(subject, kernel, signature)
+        if self.stand_in is not None:
+            self.device = _emulator.GPU
+        self._may_be_for_cpu = self.stand_in is not None and subject.function is not None
+
+    def wherever_it_runs(self, attempt: Callable[[], T]) -> T:
+        """A plain function may be meant for the CPU, as one that uses numpy is.
+
+        It moves there for good if it raises for a GPU's tensors, and takes the CPU's without
+        launching anything.
+        """
+        try:
+            result = attempt()
+        except Failed as failure:
+            if not self._may_be_for_cpu or self.has_launched or failure.fault.raised is None:
+                raise
+            result = self._on_cpu(attempt, failure)
+        self._may_be_for_cpu = False
+        return result
+
+    def _on_cpu(self, attempt: Callable[[], T], on_gpu: Failed) -> T:
+        gpu = self.stand_in, self.device
+        self.stand_in, self.device = None, torch.device("cpu")
+        try:
+            result = attempt()
+        except Failed as failure:
+            if failure.fault.raised is None and not self.has_launched:
+                self._may_be_for_cpu = False
+                raise
+        else:
+            if not self.has_launched:
+                return result
+        self.stand_in, self.device = gpu
+        raise on_gpu
+
+    def emulation(self) -> AbstractContextManager[object]:
+        """Within the block there is the stand-in, if it needs one."""
+        return nullcontext() if self.stand_in is None else _emulator.emulating(self.stand_in)
+
+    @property
+    def is_on_jobs_gpu(self) -> bool:
+        """Whether it runs on a GPU that the user has, real or emulated, with its arithmetic."""
+        return self.device.type == "cuda" and self.stand_in is None
 
     @property
     def is_for_gpu(self) -> bool:
         """Whether it is meant for a GPU, and not just able to run on one."""
         if self.kernel is not None:
             return self.kernel.platform is not None and "cpu" not in self.kernel.platform.kinds
-        return self.subject.function is not None or self._dispatch_key is not None
+        return self.subject.function is not None or _is_only_for_cuda(self.subject.overload)
 
     @property
     def platform(self) -> Platform:
@@ -82,13 +122,13 @@ class Target:
     @property
     def is_emulated(self) -> bool:
         if self.device.type == "cpu":
-            return self.has_launched or self.stand_in is not None
-        return _emulator.is_emulated_gpu(self.device)
+            return self.has_launched
+        return self.stand_in is not None or _emulator.is_emulated_gpu(self.device)
 
     @property
     def ran_on(self) -> str:
         """As a report says it."""
-        if _emulator.is_emulated_gpu(self.device):
+        if self.stand_in is None and _emulator.is_emulated_gpu(self.device):
             return f"emulated as {self.platform.name}"
         if not self.is_emulated:
             return f"on {self.device}"
@@ -141,7 +181,7 @@ class Target:
         if subject.function is not None:
             return subject.call(subject.function, arguments)
         if self.kernel is None or subject.op is None:
-            return _torch.call_under_modes(subject.overload, dict(arguments), self._dispatch_key)
+            return _torch.call_under_modes(subject.overload, dict(arguments))
         if self.kernel.name == "reference":  # It may return views, which the op then copies.
             with subject.op.use("reference"):
                 return subject.op(**arguments)
@@ -167,18 +207,22 @@ class Target:
         tensors = None if arguments is None else tensors_of(arguments)
         writable = [path for path in tensors or () if self.subject.writes(path)]
         is_native = self.stand_in is None and not self.has_launched
+        if self.device.type == "cpu" or self.stand_in is not None:
+            # Products are exact here. A hazard says where a GPU's would not be.
+            probe = {"config": 0, "has_exact_dots": True, **probe}
+            tensors = tensors or {}
         with ExitStack() as stack:
             stack.enter_context(threads(self._threads if is_native else 1))
-            if self.device.type == "cpu" and _emulator.HAS_TRITON:
-                # Products are exact here. A hazard says where a GPU's would not be.
-                emulation: Any = _emulator.probing(
-                    tensors, writable=writable, platform=self.stand_in, has_exact_dots=True, **probe
-                )
-            else:
-                if self.stand_in is not None:
-                    stack.enter_context(use_platform(self.stand_in))
-                emulation = _emulator.reporting(tensors, writable=writable, **probe)
+            if self.stand_in is not None:
+                stack.enter_context(use_platform(self.stand_in))
+                lending = Lending()
+                lending.leave_on_host(tensors_in(tensors))
+                probe["reaches_host"] = lending.is_lent
+            start = _emulator.on_host if self.device.type == "cpu" else _emulator.reporting
+            emulation = start(tensors, writable=writable, **probe)
             self.session = session = stack.enter_context(emulation)
+            if self.stand_in is not None:
+                stack.enter_context(lending)
             try:
                 yield
             finally:
@@ -217,7 +261,12 @@ def usual_gpu() -> Platform:
     return get_platform("cuda") if is_emulated() else _named(_STAND_INS[0])
 
 
-def _stand_in_for(kernel: Kernel, signature: FormatSignature | None) -> Platform | None:
+def _stand_in_for(
+    subject: Subject, kernel: Kernel | None, signature: FormatSignature | None
+) -> Platform | None:
+    if kernel is None:
+        needs_gpu = subject.function is not None or _is_only_for_cuda(subject.overload)
+        return usual_gpu() if needs_gpu else None
     need = kernel.platform
     if need is None or "cpu" in need.kinds:
         return None

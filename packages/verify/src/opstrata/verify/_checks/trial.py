@@ -180,7 +180,7 @@ class Trial:
     ) -> Fault | None:
         """On a CPU products are exact. On a GPU they may be tf32, which is only a hazard."""
         fault, device = expected.judge(results, criteria), self.target.device
-        if fault is None or device.type != "cuda" or not self._is_float32(values):
+        if fault is None or not self.target.is_on_jobs_gpu or not self._is_float32(values):
             return fault
         is_known = any(hazard.kind == Kind.TF32 for hazard in self.observed.hazards)
         if not is_known and not _emulator.is_real_gpu(device):
@@ -269,4 +269,6 @@ def _with_store(fault: Fault, outcome: Outcome) -> Fault:
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    """A launcher may draw its seed on the host."""
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])

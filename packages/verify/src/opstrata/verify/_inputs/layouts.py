@@ -191,5 +191,7 @@ def _untouched(length: int, device: torch.device) -> Tensor:
     if _emulator.is_real_gpu(device):
         return torch.empty(length, dtype=torch.uint8, device=device)
     if _emulator.is_emulated_gpu(device):
-        return _emulator.lend_to_gpu(untouched_bytes(length), device)
+        return _emulator.view_on_gpu(
+            untouched_bytes(length), -1 if device.index is None else device.index
+        )
     return untouched_bytes(length)

@@ -33,7 +33,8 @@ def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
     # The verifier's tensors are small, so on a busy machine threads only wait for one another.
     with threads(1) as kernel_threads, torch.inference_mode(False), making_tensors_on("cpu"):
         try:
-            yield from _run_variants(job, setup, list(earlier), kernel_threads)
+            with setup.emulation():
+                yield from _run_variants(job, setup, list(earlier), kernel_threads)
         except Crashed as crash:
             yield crash.event
 
@@ -45,19 +46,21 @@ def _run_variants(
     for number, variant in enumerate(job.variants()):
         maker, target = setup.maker(variant), setup.target(variant, kernel_threads)
         series = Series(job, number, variant.format, Trial(target, maker), history)
-        if job.calls:
-            yield from series.run_given(_ready_cases(job, maker))
-            continue
-        try:
-            arguments, events = _events_for(job, series, maker, target.may_serve, len(seen))
-        except Invalid as error:
-            yield Finished(number, "", skip_reason=f"the generator or the reference raises {error}")
-            continue
-        _require_known_tensors(job, arguments)
-        if fingerprint(arguments) not in seen:  # An op on integers is the same in every dtype.
-            seen.add(fingerprint(arguments))
-            yield from events
-            yield from (note(number, text) for text in _limits_of_the_run(job, maker))
+        with target.emulation():
+            if job.calls:
+                yield from series.run_given(_ready_cases(job, maker))
+                continue
+            try:
+                arguments, events = _events_for(job, series, maker, target.may_serve, len(seen))
+            except Invalid as error:
+                reason = f"the generator or the reference raises {error}"
+                yield Finished(number, "", skip_reason=reason)
+                continue
+            _require_known_tensors(job, arguments)
+            if fingerprint(arguments) not in seen:  # An op on integers is the same in every dtype.
+                seen.add(fingerprint(arguments))
+                yield from events
+                yield from (note(number, text) for text in _limits_of_the_run(job, maker))
 
 
 def _events_for(

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opstrata.emulator import is_emulated
 from opstrata.signatures import InputGenerator
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.call import KernelCall
@@ -17,12 +19,14 @@ from opstrata.verify._findings import Failed, NotRun
 from opstrata.verify._inputs.example import ExampleInputs, ReadyCalls, Structure
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.values import refilled
+from opstrata.verify._lending import on_device
 from opstrata.verify._lookup import generator_for, shapes_for
 from opstrata.verify._planning.example_reading import ExampleReader, with_outputs_cleaned
 from opstrata.verify._running.job import FLOATS, Job, Variant, dtype_of
 from opstrata.verify._subject import Subject
 from opstrata.verify._tensors import (
     Arguments,
+    Results,
     bits,
     copies_of,
     copy_of,
@@ -61,16 +65,25 @@ class Setup:
         )
 
     def target(self, variant: Variant, kernel_threads: int) -> Target:
-        job, host_paths = self._job, self._host_paths(variant)
+        target = self._target(self.subject, variant, kernel_threads)
+        target.host_paths = self._host_paths(variant, target)
+        return target
+
+    def _target(self, subject: Subject, variant: Variant, kernel_threads: int = 1) -> Target:
+        job = self._job
         return Target(
-            self.subject,
+            subject,
             job.kernel,
             job.device,
             variant.signature,
             kernel_threads,
-            host_paths,
-            self._default_device,
+            default_device=self._default_device,
         )
+
+    def emulation(self) -> AbstractContextManager[object]:
+        """Holds a stand-in for the whole job, so that what a kernel keeps on it stays."""
+        job = self._job
+        return Target(job.subject, job.kernel, job.device).emulation()
 
     @functools.cached_property
     def subject(self) -> Subject:
@@ -98,19 +111,16 @@ class Setup:
     @functools.cached_property
     def _on_cpu(self) -> dict[str, Any]:
         assert self._job.example is not None
-        arguments = copies_of(self._job.example, "cpu")
-        for name, value in arguments.items():
-            if isinstance(value, torch.device):
-                arguments[name] = torch.device("cpu")
-        return arguments
+        return on_device(copies_of(self._job.example, "cpu"), torch.device("cpu"))
 
-    def _host_paths(self, variant: Variant) -> list[str]:
+    def _host_paths(self, variant: Variant, target: Target) -> list[str]:
         """The tensors that the example, or the generator, keeps on the CPU beside a GPU's."""
         job, arguments = self._job, self._job.example
-        if arguments is None and not job.calls and job.device.type != "cpu":
+        if arguments is None and not job.calls and target.device.type != "cpu":
             try:
-                generator = self._generated(variant, job.device, draw=0)
-                arguments = generator.generate(**self._shapes(variant)[0])
+                with target.emulation():
+                    generator = self._generated(variant, target.device, draw=0)
+                    arguments = generator.generate(**self._shapes(variant)[0])
             except Exception:
                 return []
         tensors = tensors_of(arguments or {})
@@ -128,13 +138,13 @@ class Setup:
 
     def _changed_by_function(self, subject: Subject) -> set[str]:
         """Twice, since an output may happen to hold the right values already."""
-        job = self._job
         changed: set[str] = set()
-        host_paths = self._host_paths(job.variants()[0])
-        target = Target(subject, None, job.device, None, 1, host_paths, self._default_device)
+        variant = self._job.variants()[0]
+        target = self._target(subject, variant)
+        target.host_paths = self._host_paths(variant, target)
         for values in (self._on_cpu, map_tensors(_jittered, self._on_cpu)):
             try:
-                after = KernelCall(target, values, {}).run(_PROBE_BUDGET).on_host
+                after = _probed(target, values)
             except (Failed, NotRun):  # The first case will say why, if no write is forbidden.
                 return changed if values is not self._on_cpu else set(tensors_of(values))
             for path, before in tensors_of(values).items():
@@ -149,7 +159,9 @@ class Setup:
         if subject.reference is not None:
             structure = ExampleReader(subject, example, self._reference_takes).structure()
         elif subject.function is not None and not _emulator.is_real_gpu(self._job.device):
-            structure = ExampleReader(subject, example, self._runs_without_fault).structure()
+            target = Target(subject, None, torch.device("cpu"))
+            takes = functools.partial(_runs_without_fault, target)
+            structure = ExampleReader(subject, example, takes).structure()
         else:  # A wrong guess at a size could crash it.
             structure = Structure()
         return example, replace(structure, outputs=outputs)
@@ -158,14 +170,6 @@ class Setup:
         try:
             self.subject.reference_results(arguments)
         except Exception:
-            return False
-        return True
-
-    def _runs_without_fault(self, arguments: Arguments) -> bool:
-        target = Target(self.subject, None, torch.device("cpu"))
-        try:
-            KernelCall(target, arguments, {}).run(_PROBE_BUDGET)
-        except (Failed, NotRun):
             return False
         return True
 
@@ -208,6 +212,22 @@ class Setup:
             )
         except UsageError as error:
             raise UsageError(f"{error}, or give an example call") from None
+
+
+def _probed(target: Target, arguments: Arguments) -> Results:
+    """Within `Setup.emulation()` this starts no GPU of its own."""
+    with nullcontext() if is_emulated() else target.emulation():
+        return target.wherever_it_runs(
+            lambda: KernelCall(target, arguments, {}).run(_PROBE_BUDGET).on_host
+        )
+
+
+def _runs_without_fault(target: Target, arguments: Arguments) -> bool:
+    try:
+        _probed(target, arguments)
+    except (Failed, NotRun):
+        return False
+    return True
 
 
 def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:

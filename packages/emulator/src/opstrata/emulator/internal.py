@@ -1,0 +1,27 @@
+"""What opstrata's other packages need of the emulator. It is outside the promises to users."""
+
+from opstrata.emulator._base.building import BuildError
+from opstrata.emulator._runtime.launching import work_done
+from opstrata.emulator._runtime.session import KernelRun, OverBudget, Session
+from opstrata.emulator._session.cross import TARGETS, BuiltLaunch, cross_compile
+from opstrata.emulator._session.probing import emulating, on_host, reporting
+from opstrata.emulator._torch.events import NeedsValues
+from opstrata.emulator._torch.runtime import view_on_gpu
+from opstrata.emulator._triton.arguments import HostPointer
+
+__all__ = [
+    "TARGETS",
+    "BuildError",
+    "BuiltLaunch",
+    "HostPointer",
+    "KernelRun",
+    "NeedsValues",
+    "OverBudget",
+    "Session",
+    "cross_compile",
+    "emulating",
+    "on_host",
+    "reporting",
+    "view_on_gpu",
+    "work_done",
+]

@@ -1,0 +1,75 @@
+"""Let code on the emulated GPU use the tensors that it holds on the CPU, such as a layer's weights.
+
+On a machine with no GPU those could not have been made anywhere else.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._tensors import Arguments, map_tensors, tensors_in
+
+_FOR_THE_HOST = (Tensor.numpy, Tensor.__array__, Tensor.untyped_storage, Tensor.data_ptr)
+
+
+def lent(arguments: Arguments, device: int = 0) -> dict[str, Any]:
+    """The same memory as the GPU's, of which no page is touched."""
+    moved = map_tensors(lambda _, tensor: _emulator.view_on_gpu(tensor, device), arguments)
+    return on_device(moved, torch.device("cuda", device))
+
+
+def on_device(arguments: Arguments, device: torch.device) -> dict[str, Any]:
+    """Each argument that names a device names this one."""
+    return {
+        name: device if isinstance(value, torch.device) else value
+        for name, value in arguments.items()
+    }
+
+
+class Lending(TorchFunctionMode):
+    """Within the block, a CPU tensor from before it is on this GPU.
+
+    One that is made on the CPU inside the block stays there, as it would beside a real GPU.
+    """
+
+    def __init__(self, device: int = 0) -> None:
+        super().__init__()
+        self._device = device
+        self._made: dict[int, torch.UntypedStorage] = {}
+
+    def leave_on_host(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in filter(_is_plain_on_host, tensors):
+            self._made[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def is_lent(self, storage: torch.UntypedStorage) -> bool:
+        return id(storage) not in self._made
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FOR_THE_HOST:
+            return func(*args, **kwargs)
+        if any(map(self._is_from_before, tensors_in([args, kwargs]))):
+            args, kwargs = _torch.tree_map_only(Tensor, self._on_gpu, (args, kwargs))
+        result = func(*args, **kwargs)
+        self.leave_on_host(tensors_in([result]))
+        return result
+
+    def _is_from_before(self, tensor: Tensor) -> bool:
+        return _is_plain_on_host(tensor) and self.is_lent(tensor.untyped_storage())
+
+    def _on_gpu(self, tensor: Tensor) -> Tensor:
+        if not self._is_from_before(tensor):
+            return tensor
+        return _emulator.view_on_gpu(tensor, self._device)
+
+
+def _is_plain_on_host(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and _torch.has_storage(tensor)
