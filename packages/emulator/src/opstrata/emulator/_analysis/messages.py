@@ -1,5 +1,6 @@
 """Put the machine's findings into words."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,6 +100,14 @@ _MESSAGES = {
         "the loop waits for a program that cannot start, because programs that wait fill the GPU",
     ),
 }
+
+
+def codes_of(kinds: Collection[Kind]) -> bytes | None:
+    """The machine's codes for these kinds, as `Settings.allowed_codes` takes them."""
+    if not kinds:
+        return None
+    codes = [code for code, (kind, _) in _MESSAGES.items() if kind in kinds]
+    return f" {' '.join(codes)} ".encode()
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Settings(ctypes.Structure):
         ("counts_bytes", c_int64),
         ("has_exact_dots", c_int64),
         ("has_nan_for_undefined", c_int64),
+        ("allowed_codes", c_char_p),
     )
 
 

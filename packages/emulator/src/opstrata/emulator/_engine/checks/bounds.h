@@ -1,6 +1,8 @@
 // Cuts an access into runs of neighbouring addresses, and stops it before it leaves its tensor.
 #pragma once
 
+#include <optional>
+
 #include "core/launch.h"
 
 // Every instruction that touches memory has its pointers first and its mask second.
@@ -18,21 +20,27 @@ class Access {
     program.launch.report_marks(program, instruction, instruction.in[1], nullptr, sink);
     program.launch.report_marks(program, instruction, instruction.in[0], mask_, sink);
     if (mask_ && !std::memchr(mask_, 0, lanes_)) mask_ = nullptr;
+    given_mask_ = mask_;
     if (program.launch.settings.tracks_overflow) check_wrapped_offsets();
+    if (program.launch.settings.allowed_codes) turn_off_stray_lanes();
   }
 
   // Null if every lane is on.
   const Byte* mask() const { return mask_; }
+  // The kernel's own mask, in which the stray lanes are still on.
+  const Byte* given_mask() const { return given_mask_; }
+  // The lanes that are skipped, because they make a fault that is allowed.
+  const std::vector<Index>& stray_lanes() const { return stray_lanes_; }
 
   // Calls `visit` with each run, once it is known to lie inside its tensor.
   template <class Visit>
   void for_each_run(Visit visit) {
     for (Index lane = first_on(0); lane < lanes_;) {
       const Index end = end_of_run(lane);
-      const Pointer pointer = pointers_[lane];
-      const Run run{program_.launch.memory.view_of(pointer), address_of(pointer), lane, end - lane,
-                    width_};
-      if (!is_plainly_inside(run.view, run.address, run.address + run.bytes())) check(run);
+      const Run run = run_of(lane, end);
+      if (!is_plainly_inside(run.view, run.address, run.address + run.bytes())) {
+        if (const auto fault = fault_in(run)) program_.launch.stop(program_, *fault);
+      }
       visit(run);
       lane = first_on(end);
     }
@@ -66,6 +74,11 @@ class Access {
     return found ? static_cast<const Byte*>(found) - mask_ : lanes_;
   }
 
+  Run run_of(Index lane, Index end) const {
+    const Pointer pointer = pointers_[lane];
+    return {program_.launch.memory.view_of(pointer), address_of(pointer), lane, end - lane, width_};
+  }
+
   Index end_of_run(Index start) const {
     const Pointer* pointers = pointers_;
     const Pointer width = width_;
@@ -95,8 +108,8 @@ class Access {
            (extent.is_writable || !writes_);
   }
 
-  void check(const Run& run) const {
-    if (!run.view) stop("wild_pointer", nullptr, run.address);
+  std::optional<Finding> fault_in(const Run& run) const {
+    if (!run.view) return finding("wild_pointer", nullptr, run.address);
     const Address end = run.address + run.bytes();
     for (Address address = run.address; address < end;) {
       const auto holds = [&](const Extent& extent) { return extent.room_at(address) > 0; };
@@ -104,12 +117,36 @@ class Access {
       if (extent == run.view->extents.end()) {
         const Index lane = (address - run.address) / width_;
         const bool wrapped = has_wrapped(run.lane + lane, Index{1} << 32);
-        stop(wrapped ? "overflow" : "out_of_bounds", run.view, run.address + lane * width_);
+        return finding(wrapped ? "overflow" : "out_of_bounds", run.view,
+                       run.address + lane * width_);
       }
-      if (writes_ && !extent->is_writable) stop("read_only", run.view, address);
+      if (writes_ && !extent->is_writable) return finding("read_only", run.view, address);
       address += extent->room_at(address);
     }
-    if (run.address & (width_ - 1)) stop("misaligned", run.view, run.address);
+    if (run.address & (width_ - 1)) return finding("misaligned", run.view, run.address);
+    return std::nullopt;
+  }
+
+  void turn_off_stray_lanes() {
+    for (Index first = first_on(0); first < lanes_;) {
+      const Index end = end_of_run(first);
+      if (fault_in(run_of(first, end))) report_stray_lanes(first, end);
+      first = first_on(end);
+    }
+    if (stray_lanes_.empty()) return;
+    narrowed_mask_.assign(lanes_, 1);
+    if (mask_) std::copy_n(mask_, lanes_, narrowed_mask_.begin());
+    for (const Index lane : stray_lanes_) narrowed_mask_[lane] = 0;
+    mask_ = narrowed_mask_.data();
+  }
+
+  void report_stray_lanes(Index first, Index end) {
+    for (Index lane = first; lane < end; ++lane) {
+      if (const auto fault = fault_in(run_of(lane, lane + 1))) {
+        program_.launch.fault(program_, *fault);
+        stray_lanes_.push_back(lane);
+      }
+    }
   }
 
   // An offset that wraps all the way round lands inside its tensor, on the wrong element.
@@ -117,8 +154,8 @@ class Access {
     if (!program_.marks(instruction_.in[0])) return;
     for (Index lane = first_on(0); lane < lanes_; lane = first_on(lane + 1)) {
       if (has_wrapped(lane, width_ << 32)) {
-        stop("overflow", program_.launch.memory.view_of(pointers_[lane]),
-             address_of(pointers_[lane]));
+        const Run run = run_of(lane, lane + 1);
+        program_.launch.fault(program_, finding("overflow", run.view, run.address));
       }
     }
   }
@@ -139,14 +176,17 @@ class Access {
     return false;
   }
 
-  [[noreturn]] void stop(const char* code, const View* view, Address address) const {
-    program_.launch.fault(program_, {code, instruction_.number, view ? view->number : -1, address});
+  Finding finding(const char* code, const View* view, Address address) const {
+    return {code, instruction_.number, view ? view->number : -1, address};
   }
 
   Program& program_;
   const Instruction& instruction_;
   const Pointer* pointers_;
   const Byte* mask_;
+  const Byte* given_mask_;
+  std::vector<Byte> narrowed_mask_;
+  std::vector<Index> stray_lanes_;
   const Index lanes_;
   const Index width_;
   const bool writes_;

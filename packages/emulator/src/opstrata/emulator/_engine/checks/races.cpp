@@ -119,7 +119,10 @@ RaceDetector::Cell RaceDetector::advanced_afresh(const Run& run, Cell cell, Addr
     found.other_access = name_of(other.touch);
     return found;
   };
-  if (verdict.race) launch_.fault(*program_, finding("race", *verdict.race));
+  if (verdict.race) {
+    launch_.fault(*program_, finding("race", *verdict.race));
+    verdict.next = with_touch(cell, touch_);
+  }
   if (verdict.repeated) launch_.hazard(*program_, finding("repeated_store", *verdict.repeated));
   if (verdict.weakly_ordered) {
     launch_.hazard(*program_, finding("weak_ordering", *verdict.weakly_ordered));

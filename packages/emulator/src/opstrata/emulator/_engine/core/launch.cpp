@@ -87,7 +87,7 @@ bool Launch::schedule() {
   if (resume_first(can_go_on)) return true;
   if (waiting_.empty()) return false;
   const Program& first = *waiting_.front();
-  fault(first, {started < total ? "deadlock_when_full" : "deadlock", first.blocked_by});
+  stop(first, {started < total ? "deadlock_when_full" : "deadlock", first.blocked_by});
 }
 
 void Launch::interleave(Program& program) {
@@ -151,10 +151,25 @@ Index Launch::place_in_full_grid(const Program& program) const {
   return place;
 }
 
-void Launch::fault(const Program& program, Finding finding) {
+bool Launch::is_allowed(const char* code) const {
+  const std::string word = std::string(" ") + code + " ";
+  return settings.allowed_codes && std::strstr(settings.allowed_codes, word.c_str());
+}
+
+void Launch::file_fault(const Program& program, Finding finding) {
   finding.program = place_in_full_grid(program);
   finding.is_fault = true;
   findings.push_back(finding);
+}
+
+void Launch::fault(const Program& program, Finding finding) {
+  if (!allowed_so_far_.insert({finding.code, finding.instruction}).second) return;
+  if (!is_allowed(finding.code)) stop(program, finding);
+  file_fault(program, finding);
+}
+
+void Launch::stop(const Program& program, Finding finding) {
+  file_fault(program, finding);
   throw Stopped{};
 }
 
@@ -191,8 +206,11 @@ void Launch::report_each(Program& program, const Instruction& use, const Mark* m
     Finding finding = origins_[previous];
     finding.other_instruction = use.number;
     if (sink == Sink::kLoadAddress && finding.only_spoils_lanes) finding.is_fault = false;
-    if (finding.is_fault) fault(program, finding);
-    hazard(program, finding);
+    if (finding.is_fault) {
+      fault(program, finding);
+    } else {
+      hazard(program, finding);
+    }
   }
 }
 

@@ -25,6 +25,8 @@ struct Settings {
   Index counts_bytes;
   Index has_exact_dots;
   Index has_nan_for_undefined;
+  // The codes of the faults that do not end the launch, each between spaces. Null for none.
+  const char* allowed_codes;
 };
 
 // Mirrored by `RawFinding` in binding.py. `code` names a message in _analysis/messages.py.
@@ -66,7 +68,10 @@ struct Launch {
   // Runs on until `work` reaches this figure, so that Python can see to signals and budgets.
   Status run(Index until_work);
 
-  [[noreturn]] void fault(const Program& program, Finding finding);
+  // Ends the launch, unless the fault is an allowed one.
+  void fault(const Program& program, Finding finding);
+  // For a fault after which the launch cannot go on, even if it is allowed.
+  [[noreturn]] void stop(const Program& program, Finding finding);
   void hazard(const Program& program, Finding finding);
 
   // The mark for values that `origin` makes untrustworthy.
@@ -103,6 +108,8 @@ struct Launch {
  private:
   void report_each(Program& program, const Instruction& use, const Mark* marks, Index lanes,
                    const Byte* mask, Sink sink);
+  bool is_allowed(const char* code) const;
+  void file_fault(const Program& program, Finding finding);
   Index place_in_full_grid(const Program& program) const;
   bool schedule();
   template <class Predicate>
@@ -115,6 +122,7 @@ struct Launch {
   Index interleaved_ = 0;  // How many of those are in the state kInterleaved.
   std::vector<std::unique_ptr<Program>> spare_;
   std::set<std::pair<const char*, Index>> reported_;
+  std::set<std::pair<const char*, Index>> allowed_so_far_;
   std::map<std::tuple<const char*, Index, Index, Index>, Mark> marks_;
   std::vector<Finding> origins_{256};
   Mark next_hazard_ = kFirstHazard;

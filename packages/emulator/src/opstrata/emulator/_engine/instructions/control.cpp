@@ -36,12 +36,12 @@ void repeat(Program& program, const Instruction& instruction) {
       std::exchange(loop.memory_version, launch.memory_version) != launch.memory_version;
   program.next = options.start;
   if (!has_advanced && !options.reads_memory) {
-    launch.fault(program, {"endless_loop", instruction.number});
+    launch.stop(program, {"endless_loop", instruction.number});
   }
   if (options.is_counted) return;
   launch.idle_iterations = memory_changed ? 0 : launch.idle_iterations + 1;
   if (++loop.iterations > kMostIterations || launch.idle_iterations > kMostIterations) {
-    launch.fault(program, {"long_loop", instruction.number});
+    launch.stop(program, {"long_loop", instruction.number});
   }
   if (!has_advanced && !memory_changed) {
     program.state = State::kBlocked;

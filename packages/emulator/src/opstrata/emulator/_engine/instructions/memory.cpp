@@ -106,7 +106,8 @@ void load(Program& program, const Instruction& instruction) {
   Access access(program, instruction, sizeof(T), false);
   const Byte* mask = access.mask();
   program.clear_marks(instruction.out);
-  if (mask) fill_lanes_that_are_off<T>(program, instruction, mask);
+  if (access.given_mask()) fill_lanes_that_are_off<T>(program, instruction, access.given_mask());
+  for (const Index lane : access.stray_lanes()) out[lane] = 0;
 
   bool was_poisoned = false;
   const View* dense = launch.settings.counts_bytes ? nullptr : access.dense_view_if_scattered();
