@@ -2,7 +2,8 @@
 
 from opstrata.emulator._base.findings import Hazard, KernelFault, Kind, Unsupported
 from opstrata.emulator._runtime.session import EmulatedGpu, Launch
-from opstrata.emulator._session.api import emulate, is_emulated
+from opstrata.emulator._session.api import current_gpu, emulate, is_emulated
+from opstrata.emulator._session.preset import Preset
 
 __all__ = [
     "EmulatedGpu",
@@ -10,7 +11,9 @@ __all__ = [
     "KernelFault",
     "Kind",
     "Launch",
+    "Preset",
     "Unsupported",
+    "current_gpu",
     "emulate",
     "is_emulated",
 ]

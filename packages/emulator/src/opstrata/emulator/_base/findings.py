@@ -1,7 +1,7 @@
 """The three kinds of news that the emulator gives: faults, hazards and unsupported code."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 
@@ -60,6 +60,23 @@ class Hazard:
         return f"{self.kind.value}: {self.message} ({', '.join(places)})"
 
 
+def hazard_key(hazard: Hazard) -> tuple[Kind, str, int]:
+    """Hazards with the same key are listed once."""
+    return hazard.kind, hazard.file or hazard.kernel, hazard.line
+
+
+def finding_to_json(finding: Hazard) -> dict[str, Any]:
+    program = None if finding.program is None else list(finding.program)
+    plain = {"kind": finding.kind.name.lower(), "program": program}
+    return {**asdict(finding), **plain, "accesses": list(finding.accesses)}
+
+
+def finding_from_json(fields: dict[str, Any]) -> Hazard:
+    program = None if fields["program"] is None else tuple(fields["program"])
+    typed = {"kind": Kind[fields["kind"].upper()], "program": program}
+    return Hazard(**{**fields, **typed, "accesses": tuple(fields["accesses"])})
+
+
 class KernelFault(RuntimeError):
     """On the emulated GPU, a launch makes a memory error, races for its result, or hangs.
 
@@ -81,6 +98,10 @@ class KernelFault(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KernelFault, (self._finding,)
+
+
+def finding_of(fault: KernelFault) -> Hazard:
+    return fault._finding
 
 
 class Unsupported(Exception):

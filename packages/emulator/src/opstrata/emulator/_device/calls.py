@@ -14,7 +14,6 @@ from opstrata.emulator._device.placement import call_tracked, tensors_in
 from opstrata.emulator._device.runtime import Runtime, runtime
 from opstrata.emulator._device.untracked import call_on, call_untracked
 from opstrata.emulator._runtime.session import current_runtime, unsupported
-from opstrata.emulator._session import extensions
 
 # Calls whose answer is the same wherever the tensor is.
 _ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "requires_grad", "grad", "grad_fn")
@@ -55,8 +54,6 @@ def call(state: Runtime, func: Any, args: Any, kwargs: Any) -> Any:
 
 def call_custom(op: Any, args: Any, kwargs: Any) -> Any:
     """An op from torch.library. A body in Python runs with the emulator on, as other code does."""
-    if extensions.is_stand_in(op):
-        return extensions.call_stand_in(op)
     overload = op
     if not isinstance(op, torch_private.OpOverload):
         overload = torch_private.resolve(op, args, kwargs)

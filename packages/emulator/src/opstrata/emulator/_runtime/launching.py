@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
-from opstrata.emulator._analysis.messages import Context
+from opstrata.emulator._analysis.messages import Context, codes_of
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._device import storages
@@ -38,8 +38,9 @@ def run_launch(
     """Raises KernelFault, once the hazards that came before the fault have been listed."""
     platform, probe = session.gpu.platform, session.probe
     if problem := gpus.grid_problem(launch.grid, platform):
-        raise session.fault(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
-    session.gpu.launches.append(launch)
+        session.raise_unless_allowed(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
+        return
+    session.record_launch(launch)
     if min(launch.grid) <= 0:
         return
     grid: Sequence[int] = launch.grid
@@ -77,6 +78,7 @@ def run_launch(
         counts_bytes=probe.counts_bytes,
         has_exact_dots=probe.has_exact_dots,
         has_nan_for_undefined=probe.has_nan_for_undefined,
+        allowed_codes=codes_of(session.allowed.kinds_in(kernel.name)),
     )
     with _running:
         outcome = kernel.run(settings, memory, on_work)
@@ -89,6 +91,7 @@ def run_launch(
     findings = outcome.findings + [finding for finding in judged if finding is not None]
     context = Context(kernel, launch.grid, memory)
     faults = [context.describe(finding) for finding in findings if finding.is_fault]
+    faults = [fault for fault in faults if not session.lets_pass(fault)]
     for finding in findings:
         if not finding.is_fault and not (faults and session.is_strict):
             session.hazard(context.describe(finding))

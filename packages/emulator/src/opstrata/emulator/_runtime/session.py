@@ -4,10 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
-from opstrata.emulator._base.findings import Hazard, KernelFault, Kind, Unsupported
+from opstrata.emulator._base.findings import (
+    Hazard,
+    KernelFault,
+    Unsupported,
+    finding_of,
+    hazard_key,
+)
+from opstrata.emulator._runtime.allowing import Allowances, with_consequence
+from opstrata.emulator._runtime.news import News, gap_here
+from opstrata.emulator._runtime.watched_list import WatchedList
 
 if TYPE_CHECKING:
     from opstrata.emulator._device.runtime import Runtime
@@ -32,23 +40,63 @@ class Launch:
     device: int
 
 
+class Relatives(Protocol):
+    """The other processes that share a session. See _session/family.py."""
+
+    def catch_up(self) -> None:
+        """Take in what the descendants have found since the last call."""
+
+    def tell(self, news: News) -> None:
+        """Pass these on to the ancestors."""
+
+    def tell_launch(self, launch: Launch) -> None:
+        """Pass this on to the ancestors."""
+
+    def tell_fault(self, fault: KernelFault) -> None:
+        """Pass this on to the ancestors."""
+
+    def withdraw_cleared_faults(self) -> None:
+        """Tell the ancestors which faults are no longer in `gpu.faults`."""
+
+
+_LISTS = ("launches", "hazards", "faults", "allowed_faults")
+
+
 @dataclass
 class EmulatedGpu:
-    """What has happened in an `emulate` block so far.
+    """What has happened in an `emulate` block so far, in this process and in its children.
 
     Attributes:
         platform: The GPU that is emulated.
         launches: Each launch that ran, in order. That includes an autotuner's trials and a graph's
-            replays.
+            replays. Those of a child process come grouped, and not in order.
         hazards: Each hazard, once for each source line.
         faults: Each `KernelFault` that was raised. The block fails at its end unless this is
             empty, so a test that expects a fault inside the block clears it.
+        allowed_faults: Each fault that `allow` let pass, once for each source line. Its message
+            ends with what became of the launch.
     """
 
     platform: "Platform"
     launches: list[Launch] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     faults: list[KernelFault] = field(default_factory=list)
+    allowed_faults: list[Hazard] = field(default_factory=list, init=False)
+    _relatives: Relatives | None = field(default=None, init=False, repr=False, compare=False)
+
+    if not TYPE_CHECKING:  # A type checker would take these to mean that any attribute exists.
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in _LISTS and self._relatives is not None:
+                self._relatives.catch_up()
+            return super().__getattribute__(name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "faults" and self._relatives is not None:
+                vars(self)[name] = WatchedList(value, self._relatives.withdraw_cleared_faults)
+                self._relatives.withdraw_cleared_faults()
+            else:
+                super().__setattr__(name, value)
 
 
 class OverBudget(BaseException):
@@ -96,7 +144,8 @@ class Session:
 
     `runtime` stands in for torch.cuda, and is None where kernels run on plain CPU tensors.
     `configs` has each config that the probe chose, with how many there were to choose from.
-    `gap_log` is a file through which child processes tell their parent what was unsupported.
+    `is_private` is true of the sessions of opstrata's own tools, and false of a user's.
+    `news` is for the summary and the report, and stays whole when a user clears the GPU's lists.
     """
 
     gpu: EmulatedGpu
@@ -105,37 +154,97 @@ class Session:
     compiles: bool = False
     probe: Probe = Probe()
     unsupported: list[Unsupported] = field(default_factory=list)
-    gap_log: Path | None = None
     runs: list[KernelRun] = field(default_factory=list)
     configs: list[tuple[object, int]] = field(default_factory=list)
     work: int = 0
     bytes_requested: int = 0
     bytes_moved: int = 0
+    allowed: Allowances = field(default_factory=Allowances)
+    is_private: bool = True
+    news: News = field(default_factory=News)
+    _relatives: Relatives | None = None
+    _interned: dict[Launch, Launch] = field(default_factory=dict)
+
+    def share_with(self, relatives: Relatives | None) -> None:
+        self._relatives = self.gpu._relatives = relatives
+        self.gpu.faults = list(self.listed("faults"))
+
+    def listed(self, name: str) -> list[Any]:
+        """One of the GPU's lists as it stands, without the cost of asking child processes."""
+        found: list[Any] = vars(self.gpu)[name]
+        return found
+
+    def record_launch(self, launch: Launch) -> None:
+        self.take_in_launches(launch, 1)
+        if self._relatives is not None:
+            self._relatives.tell_launch(launch)
 
     def fault(self, finding: Hazard) -> KernelFault:
         """Record a fault, which the caller raises."""
         # The record is a twin, since what is raised gains a traceback that holds the tensors.
-        self.gpu.faults.append(KernelFault(finding))
+        twin = KernelFault(finding)
+        self.listed("faults").append(twin)
+        if self._relatives is not None:
+            self._relatives.tell_fault(twin)
         return KernelFault(finding)
 
-    def take_unsupported(self) -> list[Unsupported]:
-        """What could not be emulated since the last call, here or in a child process."""
-        found, self.unsupported = self.unsupported, []
-        if self.gap_log is not None and (logged := self.gap_log.read_text(encoding="utf-8")):
-            found += map(Unsupported, logged.splitlines())
-            self.gap_log.write_text("")
-        return found
+    def lets_pass(self, fault: Hazard) -> bool:
+        """Whether the fault is allowed. If so, it is listed as such."""
+        if fault.kind not in self.allowed.kinds_in(fault.kernel):
+            return False
+        if not _has_line_of(fault, self.listed("allowed_faults")):
+            self.record(News(allowed_faults=[with_consequence(fault)]))
+        return True
+
+    def raise_unless_allowed(self, fault: Hazard) -> None:
+        if not self.lets_pass(fault):
+            raise self.fault(fault)
 
     def hazard(self, finding: Hazard) -> None:
         if self.is_strict:
-            raise self.fault(finding)
-        if all(hazard_key(known) != hazard_key(finding) for known in self.gpu.hazards):
-            self.gpu.hazards.append(finding)
+            self.raise_unless_allowed(finding)
+        elif not _has_line_of(finding, self.listed("hazards")):
+            self.record(News(hazards=[finding]))
+
+    def record(self, news: News) -> None:
+        """For anything but launches and faults, which have methods of their own."""
+        self.take_in(news)
+        if self._relatives is not None:
+            self._relatives.tell(news)
+
+    def take_in(self, news: News) -> None:
+        """List these in this process only."""
+        self.news.add(news)
+        for name, found in (("hazards", news.hazards), ("allowed_faults", news.allowed_faults)):
+            known = self.listed(name)
+            known += [finding for finding in found if not _has_line_of(finding, known)]
+        self.unsupported += [Unsupported(gap.reason) for gap in news.gaps]
+
+    def take_in_launches(self, launch: Launch, count: int) -> None:
+        """List these in this process only."""
+        # Equal launches share one object, so that each costs a long run only a pointer.
+        launch = self._interned.setdefault(launch, launch)
+        self.listed("launches").extend([launch] * count)
+        self.news.launches[launch.kernel] += count
+
+    def catch_up(self) -> None:
+        """Take in what child processes have found."""
+        if self._relatives is not None:
+            self._relatives.catch_up()
+
+    def take_news(self) -> News:
+        """What has happened since the last call, here or in a child. It empties the GPU's lists."""
+        self.catch_up()
+        news, self.news = self.news, News()
+        news.add(News(faults=[finding_of(fault) for fault in self.listed("faults")]))
+        for name in _LISTS:
+            self.listed(name).clear()
+        self.unsupported.clear()
+        return news
 
 
-def hazard_key(hazard: Hazard) -> tuple[Kind, str, int]:
-    """Hazards with the same key are listed once."""
-    return hazard.kind, hazard.file or hazard.kernel, hazard.line
+def _has_line_of(finding: Hazard, known: list[Hazard]) -> bool:
+    return any(hazard_key(each) == hazard_key(finding) for each in known)
 
 
 # Blocks nest, and like the patches that they rely on they hold for the whole process.
@@ -144,6 +253,14 @@ _sessions: list[Session] = []
 
 def current_session() -> Session | None:
     return _sessions[-1] if _sessions else None
+
+
+def users_session() -> Session | None:
+    """The innermost session that a user started, by a block, the command or the plugin."""
+    for session in reversed(_sessions):
+        if not session.is_private:
+            return session
+    return None
 
 
 def current_runtime() -> "Runtime | None":
@@ -165,8 +282,5 @@ def activated(session: Session) -> Iterator[Session]:
 def unsupported(reason: str | Unsupported) -> Unsupported:
     """Record that something cannot be emulated, so that swallowing it does not pass a test."""
     if (session := current_session()) is not None:
-        session.unsupported.append(Unsupported(str(reason)))
-        if session.gap_log is not None:
-            with session.gap_log.open("a", encoding="utf-8") as log:
-                print(" ".join(str(reason).split()), file=log)
+        session.record(News(gaps=[gap_here(str(reason))]))
     return reason if isinstance(reason, Unsupported) else Unsupported(reason)

@@ -1,19 +1,18 @@
-"""`emulate`, and the options that it shares with the pytest plugin and the command."""
+"""`emulate`, and the questions that a program can ask about it."""
 
-import ast
-import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from opstrata.emulator._base.findings import Unsupported
-from opstrata.emulator._runtime.session import EmulatedGpu, Session, current_session
+from opstrata.emulator._runtime.session import EmulatedGpu, current_session, users_session
+from opstrata.emulator._session.family import sharing
+from opstrata.emulator._session.options import Options
+from opstrata.emulator._session.preset import Preset, as_tuple
 
 if TYPE_CHECKING:
     from opstrata.platforms import Platform
-
-_MOST_DEVICES = 64
 
 
 def emulate(
@@ -23,10 +22,13 @@ def emulate(
     *,
     compile: bool = False,
     extensions: Iterable[str] = (),
+    allow: Iterable[str] = (),
+    preset: str | os.PathLike[str] | Preset | None = None,
 ) -> AbstractContextManager[EmulatedGpu]:
     """Within the block this machine has a GPU, on which each Triton launch runs and is checked.
 
     The block holds for the whole process, and for threads that start inside it. Blocks nest.
+    What a child that is forked inside it launches and finds is listed too.
     Afterwards the tensors that were on the GPU are CPU tensors.
 
     Args:
@@ -38,12 +40,17 @@ def emulate(
         extensions: CUDA extensions to stand in for: names of modules, or "torch.ops.NAMESPACE".
             They import, and calling anything in them raises Unsupported. A query can be given
             an answer, as in "torch.ops._C.supports_fp8=False".
+        allow: Faults to list in `allowed_faults` and not raise, each as "KIND:KERNEL" with globs,
+            such as "missing_barrier:_topk_*". The launch goes on if it can.
+        preset: What a project needs in place of its compiled extensions: "vllm", "sglang",
+            "tokenspeed", a `Preset`, or the path of a Python file that defines one.
 
     Returns:
         A context manager that gives the `EmulatedGpu`, with its launches and hazards.
 
     Raises:
-        ValueError: For an unknown GPU, or a number of devices below 1.
+        ValueError: For an unknown GPU, a number of devices below 1, a malformed entry of
+            `extensions` or `allow`, or a preset that cannot be loaded.
         KernelFault: At a launch that faults. Also at the end of the block, if one was swallowed.
         Unsupported: At whatever the emulator cannot run.
 
@@ -52,95 +59,39 @@ def emulate(
         ...     y = my_launcher(torch.randn(8, 64, device="cuda"))
         >>> assert not gpu.hazards
     """
-    names = (extensions,) if isinstance(extensions, str) else tuple(extensions)
-    return _failing_if_swallowed(Options(gpu, devices, strict, compile, names).checked())
+    options = Options(gpu, devices, strict, compile, as_tuple(extensions), as_tuple(allow), preset)
+    return _failing_if_swallowed(options.checked())
 
 
 @contextmanager
-def _failing_if_swallowed(options: "Options") -> Iterator[EmulatedGpu]:
-    with options.started() as session:
+def _failing_if_swallowed(options: Options) -> Iterator[EmulatedGpu]:
+    enclosing = users_session()
+    with options.started() as session, sharing(session):
         try:
             yield session.gpu
         except Unsupported:
             if not session.gpu.faults:
                 raise
+        finally:
+            if enclosing is not None:  # A test with a block of its own has launched something.
+                session.catch_up()
+                enclosing.news.launches.update(session.news.launches)
     if session.gpu.faults:
         raise session.gpu.faults[0]
 
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `emulate`."""
+def current_gpu() -> EmulatedGpu | None:
+    """The GPU of the innermost `emulate` block, else that of the command or the plugin, or None.
 
-    gpu: "str | Platform"
-    devices: int = 1
-    strict: bool = False
-    compile: bool = False
-    extensions: tuple[str, ...] = ()
+    Under the plugin its lists start empty in each test.
 
-    def checked(self) -> "Options":
-        """Raises ValueError or TypeError for what cannot be emulated."""
-        _find_platform(self.gpu)
-        if type(self.devices) is not int or not 1 <= self.devices <= _MOST_DEVICES:
-            raise ValueError(f"devices must be from 1 to {_MOST_DEVICES}, got {self.devices!r}")
-        for entry in self.extensions:
-            if not _is_extension(entry):
-                raise ValueError(
-                    "an extension is named as in vllm._C, torch.ops._C or "
-                    f"torch.ops._C.supports_fp8=False; got {entry!r}"
-                )
-        return self
-
-    @contextmanager
-    def started(self) -> Iterator[Session]:
-        # Imported here, since pytest imports this package in every run and torch takes seconds.
-        from opstrata.emulator._device.runtime import Runtime
-        from opstrata.emulator._session.extensions import standing_in
-        from opstrata.emulator._session.installation import running
-
-        platform = _find_platform(self.gpu)
-        session = Session(
-            EmulatedGpu(platform), Runtime(platform, self.devices), self.strict, self.compile
-        )
-        with running(session), standing_in(self.extensions):
-            yield session
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Options":
-        fields = json.loads(text)
-        return cls(**{**fields, "extensions": tuple(fields["extensions"])})
-
-
-def _is_extension(entry: object) -> bool:
-    if not isinstance(entry, str):
-        return False
-    name, has_answer, answer = entry.partition("=")
-    if has_answer:
-        try:
-            ast.literal_eval(answer)
-        except (ValueError, SyntaxError):
-            return False
-    parts = name.split(".")
-    return all(part.isidentifier() for part in parts) and (len(parts) > 1 or not has_answer)
-
-
-def _find_platform(gpu: "str | Platform") -> "Platform":
-    from opstrata.platforms import Platform
-    from opstrata.platforms._gpus import NAMED
-    from opstrata.platforms._platform import unknown
-
-    if isinstance(gpu, str):
-        if gpu.strip().lower() not in NAMED:
-            raise unknown("GPU", gpu, NAMED)
-        return NAMED[gpu.strip().lower()]
-    if not isinstance(gpu, Platform):
-        raise TypeError(f"gpu must be a name such as 'h100' or a Platform, got {gpu!r}")
-    if gpu.kind not in ("cuda", "hip"):
-        raise ValueError(f"only NVIDIA and AMD GPUs can be emulated, and {gpu} is neither")
-    return gpu
+    Example:
+        >>> with pytest.raises(KernelFault):
+        ...     my_launcher(too_short)
+        >>> current_gpu().faults.clear()
+    """
+    session = users_session()
+    return None if session is None else session.gpu
 
 
 def is_emulated() -> bool:

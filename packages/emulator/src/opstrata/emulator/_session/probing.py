@@ -80,7 +80,8 @@ def reporting(
         with activated(session), _raising_swallowed(session):
             yield session
     finally:
-        outer.gpu.launches += session.gpu.launches
+        for launch in session.gpu.launches:
+            outer.record_launch(launch)
 
 
 @contextmanager

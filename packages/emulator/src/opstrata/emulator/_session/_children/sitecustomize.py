@@ -1,4 +1,4 @@
-"""Python runs this at start-up in the children of an emulated process. See ../_process.py."""
+"""Python runs this at start-up in the children of an emulated process. See ../process.py."""
 
 import contextlib
 import importlib.machinery
