@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -7,6 +10,27 @@ from opstrata.emulator import KernelFault, emulate
 
 # Triton 3.9 warns unless this is said, and fusing is what every supported release does by default.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+KERNELS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def total(x, out, n, MASKED: tl.constexpr):
+    at = tl.arange(0, 8)
+    tl.store(out, tl.sum(tl.load(x + at, at < n) if MASKED else tl.load(x + at)))
+
+def summed(n, masked=False):
+    out = torch.empty(1, device="cuda")
+    total[(1,)](torch.ones(n, device="cuda"), out, n, masked)
+    return out.item()
+
+@triton.jit
+def thread_id(out):
+    tl.store(out, tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1))
+
+def unsupported():
+    thread_id[(1,)](torch.ones(1, device="cuda"))
+"""
 
 
 @pytest.fixture
@@ -28,3 +52,33 @@ def fault_of(gpu):
         return caught.value
 
     return call
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a file beside kernels.py, which holds KERNELS."""
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    return lambda name, text: (tmp_path / name).write_text(textwrap.dedent(text))
+
+
+@pytest.fixture
+def kernels(tmp_path, write, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    # transformers may have imported the library of that name, which comes back afterwards.
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    yield __import__("kernels")
+    del sys.modules["kernels"]
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python beside those files, and gives its status and its output."""
+
+    def run(*arguments, **variables):
+        command, env = [sys.executable, *arguments], {**os.environ, **variables}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
+        )
+        return done.returncode, done.stdout + done.stderr
+
+    return run

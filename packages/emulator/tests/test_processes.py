@@ -1,62 +1,15 @@
-"""The block, the command and the pytest plugin, as a user meets them."""
+"""The block as a user meets it, and what it leaves behind in a process."""
 
-import os
 import runpy
-import signal
-import subprocess
-import sys
-import textwrap
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from opstrata.emulator import KernelFault, Unsupported, emulate, is_emulated
+from opstrata.emulator import KernelFault, current_gpu, emulate, is_emulated
 from opstrata.emulator._base.building import BuildError
 from opstrata.emulator._engine import build
-
-KERNELS = """
-import torch, triton, triton.language as tl
-
-@triton.jit
-def total(x, out, n, MASKED: tl.constexpr):
-    at = tl.arange(0, 8)
-    tl.store(out, tl.sum(tl.load(x + at, at < n) if MASKED else tl.load(x + at)))
-
-def summed(n, masked=False):
-    out = torch.empty(1, device="cuda")
-    total[(1,)](torch.ones(n, device="cuda"), out, n, masked)
-    return out.item()
-
-@triton.jit
-def thread_id(out):
-    tl.store(out, tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1))
-
-def unsupported():
-    thread_id[(1,)](torch.ones(1, device="cuda"))
-"""
-
-
-def python(folder, *arguments, **variables):
-    command, env = [sys.executable, *arguments], {**os.environ, **variables}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
-    return done.returncode, done.stdout + done.stderr
-
-
-@pytest.fixture
-def write(tmp_path):
-    (tmp_path / "kernels.py").write_text(KERNELS)
-    return lambda name, text: (tmp_path / name).write_text(textwrap.dedent(text))
-
-
-@pytest.fixture
-def kernels(tmp_path, write, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    # transformers may have imported the library of that name, which comes back afterwards.
-    monkeypatch.delitem(sys.modules, "kernels", raising=False)
-    yield __import__("kernels")
-    del sys.modules["kernels"]
+from opstrata.emulator._session.probing import reporting
 
 
 @pytest.mark.parametrize(
@@ -83,9 +36,9 @@ def test_a_swallowed_fault_fails_the_block_at_its_end(kernels):
     assert (reached, is_emulated()) == ([True], False)
 
 
-def test_a_fault_names_its_own_file_and_not_a_cached_copys(tmp_path):
+def test_a_fault_names_its_own_file_and_not_a_cached_copys(tmp_path, write):
     for name in ("one.py", "other.py"):
-        (tmp_path / name).write_text(KERNELS)
+        write(name, (tmp_path / "kernels.py").read_text())
         with pytest.raises(KernelFault) as caught, emulate():
             runpy.run_path(str(tmp_path / name))["summed"](5)
         assert caught.value.file == str(tmp_path / name)
@@ -101,21 +54,21 @@ def test_a_thread_inside_a_block_may_start_a_block_of_its_own(kernels):
         assert torch.cuda.get_device_capability() == (9, 0)
 
 
-def test_an_extension_imports_and_cannot_be_called():
-    with emulate(extensions=["acme_cuda", "torch.ops.acme_ops.supports_fp8=False"]):
-        from acme_cuda.attention import forward
+def test_the_current_gpu_is_the_innermost_one_that_a_user_started(kernels):
+    before = current_gpu()
+    with emulate("h100") as outer:
+        with emulate("a100") as inner:
+            assert current_gpu() is inner
+        with reporting():
+            assert current_gpu() is outer
+            kernels.summed(8)
+        kernels.summed(8)
+    assert current_gpu() is before
+    assert len(outer.launches) == 2
+    assert outer.launches[0] is outer.launches[1]
 
-        assert torch.ops.acme_ops.supports_fp8(90) is False
-        torch.library.register_fake("acme_ops::" + torch.ops.acme_ops.norm.__name__)(lambda: None)
-        for call in (forward, torch.ops.acme_ops.norm, torch.ops.acme_cuda.rope.default):
-            with pytest.raises(Unsupported, match="in a CUDA extension"):
-                call(torch.ones(1, device="cuda"))
-    assert not hasattr(torch.ops.acme_ops, "norm")
-    with pytest.raises(ModuleNotFoundError):
-        import acme_cuda  # noqa: F401
 
-
-def test_importing_changes_nothing_and_leaving_leaves_no_trace(tmp_path, write):
+def test_importing_changes_nothing_and_leaving_leaves_no_trace(python, write):
     write(
         "script.py",
         """
@@ -149,13 +102,11 @@ def test_importing_changes_nothing_and_leaving_leaves_no_trace(tmp_path, write):
         assert graphs
         """,
     )
-    status, output = python(
-        tmp_path, "script.py", TRITON_CACHE_DIR="user-cache", CUDA_VISIBLE_DEVICES=""
-    )
+    status, output = python("script.py", TRITON_CACHE_DIR="user-cache", CUDA_VISIBLE_DEVICES="")
     assert status == 0, output
 
 
-def test_it_works_with_triton_interpret_set_and_gives_that_back(tmp_path, write):
+def test_it_works_with_triton_interpret_set_and_gives_that_back(python, write):
     write(
         "script.py",
         """
@@ -174,134 +125,27 @@ def test_it_works_with_triton_interpret_set_and_gives_that_back(tmp_path, write)
         assert triton.knobs.runtime.interpret and os.environ["TRITON_INTERPRET"] == "1"
         """,
     )
-    status, output = python(tmp_path, "script.py", TRITON_INTERPRET="1")
+    status, output = python("script.py", TRITON_INTERPRET="1")
     assert status == 0, output
 
 
 @pytest.mark.network
-def test_a_copy_of_triton_under_another_name_is_emulated_too(tmp_path, write):
+def test_a_copy_of_triton_under_another_name_is_emulated_too(tmp_path, python, write):
     pytest.importorskip("tokenspeed_triton")
+    source = (tmp_path / "kernels.py").read_text()
     write(
         "other.py",
-        KERNELS.replace("triton, triton.", "tokenspeed_triton as triton, tokenspeed_triton."),
+        source.replace("triton, triton.", "tokenspeed_triton as triton, tokenspeed_triton."),
     )
     write(
         "script.py",
         "import kernels, other; print(kernels.summed(8), other.summed(8)); other.summed(5)",
     )
-    status, output = python(tmp_path, "-m", "opstrata.emulator", "--compile", "script.py")
+    status, output = python("-m", "opstrata.emulator", "--compile", "script.py")
     assert (status, "8.0 8.0" in output, "outside x" in output) == (1, True, True)
 
 
-@pytest.mark.parametrize(
-    ("code", "status", "words"),
-    [
-        (
-            "print(sys.argv[1:], kernels.summed(5, True)); sys.exit(3)",
-            3,
-            "['--gpu', 'x'] 5.0\nhazard",
-        ),
-        ("with contextlib.suppress(Exception): kernels.summed(5)", 1, "KernelFault: out of bounds"),
-        ("kernels.unsupported()", 77, "Unsupported: thread_id"),
-    ],
-    ids=["hazard", "swallowed", "unsupported"],
-)
-def test_the_command_runs_a_script_and_its_status_tells_the_news(
-    tmp_path, write, code, status, words
-):
-    write("script.py", f"import contextlib, sys, kernels\n{code}")
-    arguments = "-m", "opstrata.emulator", "--gpu", "a100", "script.py", "--gpu", "x"
-    found, output = python(tmp_path, *arguments)
-    assert (found, words in output) == (status, True), output
-
-
-SUITE = """
-import contextlib, subprocess, sys, unittest
-import pytest, torch, kernels
-from conftest import SEEN_AT_IMPORT
-
-def test_passes():
-    assert (SEEN_AT_IMPORT, kernels.summed(8)) == (2, 8)
-
-def test_has_a_hazard():
-    assert kernels.summed(5, masked=True) == 5
-
-def test_swallows_a_fault():
-    with contextlib.suppress(Exception):
-        kernels.summed(5)
-
-def test_is_unsupported():
-    kernels.unsupported()
-
-def test_takes_unsupported_for_its_own_error():
-    with pytest.raises(Exception):
-        kernels.unsupported()
-
-def test_starts_a_child_that_is_unsupported():
-    subprocess.run([sys.executable, "-c", "import kernels; kernels.unsupported()"], check=True)
-
-class Older(unittest.TestCase):
-    def test_is_unsupported(self):
-        kernels.unsupported()
-
-def test_starts_a_child():
-    code = "import kernels; assert kernels.summed(8) == 8"
-    subprocess.run([sys.executable, "-c", code], check=True)
-"""
-
-
-@pytest.mark.parametrize(
-    ("options", "outcome"),
-    [
-        (["-n2"], "1 failed, 3 passed, 5 skipped"),
-        (["--emulate-strict", "-k", "not child"], "2 failed, 1 passed, 4 skipped"),
-    ],
-    ids=["xdist", "strict"],
-)
-def test_the_plugin_keeps_faults_hazards_and_gaps_apart(tmp_path, write, options, outcome):
-    write("conftest.py", "import torch\nSEEN_AT_IMPORT = torch.cuda.device_count()")
-    write("test_suite.py", SUITE)
-    write("test_at_import.py", "import kernels\nkernels.unsupported()")
-    flags = "-p opstrata.emulator.pytest_plugin -rs --emulate-gpu h100 --emulate-devices 2"
-    _, output = python(tmp_path, "-m", "pytest", *flags.split(), *options)
-    assert outcome in output, output
-    assert "not emulated: thread_id" in output
-    assert ("hazard: undefined value" in output) == ("-n2" in options)
-
-
-def test_a_signal_stops_a_kernel_that_would_run_for_hours(tmp_path, write):
-    write(
-        "script.py",
-        """
-        import torch, triton, triton.language as tl
-
-        @triton.jit
-        def long(x, n):
-            total = 0.0
-            for i in range(n):
-                total = total * 0.5 + i
-            tl.store(x + tl.program_id(0), total)
-
-        x = torch.ones(10**5, device="cuda")
-        long[(1,)](x, 2)
-        print("started", flush=True)
-        long[(10**5,)](x, 2**31 - 1)
-        """,
-    )
-    command = [sys.executable, "-m", "opstrata.emulator", "script.py"]
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
-        try:
-            assert child.stdout.readline() == b"started\n"
-            time.sleep(0.5)
-            child.send_signal(signal.SIGINT)
-            assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
-        finally:
-            child.kill()
-
-
-def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, write):
+def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, python, write):
     write(
         "compiler",
         """\
@@ -315,7 +159,7 @@ def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, write):
     code = "from opstrata.emulator._engine.build import *; print(built_machine().read_text())"
     variables = {"CXX": str(tmp_path / "compiler"), "OPSTRATA_CACHE_DIR": str(tmp_path / "cache")}
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda _: python(tmp_path, "-c", code, **variables), range(2)))
+        results = list(pool.map(lambda _: python("-c", code, **variables), range(2)))
     assert [(status, output.strip()) for status, output in results] == [(0, "whole")] * 2
     assert (tmp_path / "log").read_text() == "linked\n"
 
