@@ -28,7 +28,7 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
 
 
 @contextmanager
-def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+def variables_set(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Within the block these variables have these values, where None is no value."""
     before = {name: os.environ.get(name) for name in variables}
     _set_variables(variables)

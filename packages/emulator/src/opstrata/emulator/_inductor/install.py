@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from opstrata.emulator._base.imports import patched_on_import
-from opstrata.emulator._base.patching import environment, patched
+from opstrata.emulator._base.patching import patched, variables_set
 from opstrata.emulator._inductor import caches, launching
 from opstrata.emulator._inductor.graph_trees import graph_tree_patches
 
@@ -23,7 +23,7 @@ def emulated_inductor() -> Iterator[None]:
     """What nested blocks share. It starts before torch's side does."""
     caches.forget_real_gpus_code()
     with ExitStack() as stack:
-        stack.enter_context(environment(caches.cache_variables()))
+        stack.enter_context(variables_set(caches.cache_variables()))
         stack.enter_context(patched([*launching.allocation_patches(), *graph_tree_patches()]))
         stack.enter_context(caches.noting_compiled_code())
         for module, make_patches in _PATCHES.items():

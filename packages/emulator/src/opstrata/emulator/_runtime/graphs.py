@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from opstrata.emulator._base.findings import Hazard, KernelFault, Kind
+from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._runtime.memory import Block
 
 
@@ -67,14 +67,15 @@ class Capture:
                 self._memory.watch(block)
                 self._uses[block.serial] = _Use(block, name, tensor)
 
-    def replay(self, fault: Callable[[Hazard], KernelFault]) -> None:
-        """`fault` records what is then raised, if memory that a step needs has been freed."""
+    def replay(self, on_stale: Callable[[Hazard], None]) -> None:
+        """If memory that a step needs has been freed, `on_stale` is told and the replay ends."""
         for step in self._steps:
             # At each step, since Python may collect a tensor at any time.
             freed = self._memory.watched_blocks_freed()
             if freed != self._freed_when_checked:
                 if stale := self._first_stale():
-                    raise fault(stale)
+                    on_stale(stale)
+                    return
                 self._freed_when_checked = freed
             step()
 

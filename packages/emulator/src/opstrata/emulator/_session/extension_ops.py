@@ -15,6 +15,8 @@ from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 from opstrata.emulator._base.patching import patched
 from opstrata.emulator._session.preset import OpBody
 
+_registered: list[OpBody] = []
+
 
 @contextmanager
 def _library(namespace: str) -> Iterator[torch.library.Library]:
@@ -28,6 +30,9 @@ def _library(namespace: str) -> Iterator[torch.library.Library]:
 @contextmanager
 def with_body(body: OpBody) -> Iterator[None]:
     """Within the block the op has this kernel. It is defined first, unless it is already."""
+    if body in _registered:  # By an enclosing emulation with the same preset.
+        yield
+        return
     name = body.schema.partition("(")[0].strip()
     packet = vars(getattr(torch.ops, body.namespace)).get(name.partition(".")[0])
     if isinstance(packet, _StandInOp):
@@ -39,7 +44,11 @@ def with_body(body: OpBody) -> Iterator[None]:
         if not _is_defined(f"{body.namespace}::{name}"):
             library.define(body.schema)
         library.impl(name, body.function, body.key, allow_override=True)
-        yield
+        _registered.append(body)
+        try:
+            yield
+        finally:
+            _registered.remove(body)
 
 
 def _is_defined(full_name: str) -> bool:
@@ -69,7 +78,7 @@ class _StandInOp(OpOverloadPacket[..., Any]):
         is_overload_name = key.isidentifier() and key[0] != "_" and not hasattr(OpOverload, key)
         if not is_overload_name:
             return super().__getattr__(key)
-        if key not in self.overloads():
+        if key not in self.overloads():  # type: ignore[no-untyped-call]
             self._library.define(f"{self.__name__}.{key}() -> ()")
         overload = super().__getattr__(key)
         overload._op = self._respond

@@ -65,7 +65,7 @@ class CUDAGraph:
             raise outer.invalidated()
         session = current_session()
         assert session is not None
-        self._capture.replay(session.fault)
+        self._capture.replay(session.raise_unless_allowed)
 
     def reset(self) -> None:
         self._capture = None

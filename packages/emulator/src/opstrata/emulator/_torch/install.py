@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opstrata.emulator._base.imports import patched_on_import
-from opstrata.emulator._base.patching import Patch, environment, patched
+from opstrata.emulator._base.patching import Patch, patched, variables_set
 from opstrata.emulator._torch import cuda, events, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
@@ -74,7 +74,7 @@ def presenting(state: NativeRuntime, outer: NativeRuntime | None) -> Iterator[No
     variables = {}
     if not state.platform.is_hip():
         variables["PATH"] = smi.path_with_smi(state.platform, state.device_count)
-    with state.current(outer), patched(cuda.patches_for(state)), environment(variables):
+    with state.current(outer), patched(cuda.patches_for(state)), variables_set(variables):
         for seed, _ in filter(None, seeds):  # Those that were set before the block.
             seed()
         try:

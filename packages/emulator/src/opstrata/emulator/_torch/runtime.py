@@ -167,10 +167,10 @@ def runtime() -> NativeRuntime:
     return found
 
 
-def view_on_gpu(tensor: torch.Tensor, device: int) -> torch.Tensor:
-    """A tensor on that GPU over the same memory, of which no page is touched.
+def view_on_gpu(tensor: torch.Tensor, device: int | None = None) -> torch.Tensor:
+    """A tensor over the same memory on that GPU, by default the current one. No page is touched.
 
-    Memory of the host's becomes reachable. Memory of the GPU's is not kept in use by the view.
+    The host's memory becomes reachable. The GPU's own is not kept in use by the view.
     """
-    view: torch.Tensor = call_own_op("view_on_gpu", tensor, device)
+    view: torch.Tensor = call_own_op("view_on_gpu", tensor, -1 if device is None else device)
     return view
