@@ -103,7 +103,11 @@ BlockRef take_from(Pool& pool, c10::DeviceIndex device, Index capacity) {
 void release(void* context) {
   const BlockRef block = BlockRef::reclaim(static_cast<Block*>(context));
   const std::lock_guard held(lock);
-  put_back(*block);
+  if (block->other_owners > 0) {
+    --block->other_owners;
+  } else {
+    put_back(*block);
+  }
 }
 
 // The deleter of one that has only borrowed it.
@@ -237,11 +241,18 @@ c10::DataPtr adopt(const c10::Storage& result) {
   return owning(std::move(block));
 }
 
-c10::DataPtr lend(const c10::Storage& host) {
+c10::DataPtr lend(const c10::Storage& storage) {
   const c10::Device device = torch_device(thread.device);
-  if (!host.nbytes()) return {nullptr, device};
-  if (BlockRef block = block_of(host)) return borrow(std::move(block), host.mutable_data(), device);
-  return over_host_storage(host, 0);
+  if (!storage.nbytes()) return {nullptr, device};
+  BlockRef block = block_of(storage);
+  if (storage.device().is_cuda()) {
+    TORCH_CHECK(block, "this tensor is not in the emulated GPU's memory");
+    return borrow(std::move(block), storage.mutable_data(), device);
+  }
+  if (!block) return over_host_storage(storage, 0);
+  const std::lock_guard held(lock);
+  ++block->other_owners;
+  return {storage.mutable_data(), block.release(), release, device};
 }
 
 c10::DataPtr borrow(BlockRef block, void* address, c10::Device device) {

@@ -21,6 +21,7 @@ struct Block : c10::intrusive_ptr_target {
   Index capacity = 0;  // What counts against the GPU's memory.
   Index serial = 0;    // No later block at this address has the same.
   Index pool = 0;
+  Index other_owners = 0;  // Views of it on the GPU, if it is the host's.
   c10::DeviceIndex device = 0;
   bool is_in_use = false;
   bool is_poisoned = false;  // Whether a part of it may never have been written.
@@ -41,8 +42,8 @@ BlockRef block_of(const c10::Storage& storage);
 
 // The bytes of a result of the CPU's kernel, as memory of the current GPU.
 c10::DataPtr adopt(const c10::Storage& result);
-// Let the current GPU reach a host storage, at no cost to its own memory.
-c10::DataPtr lend(const c10::Storage& host);
+// Let the current GPU reach a storage, at no cost to its own memory. The host's is kept in use.
+c10::DataPtr lend(const c10::Storage& storage);
 // A pointer that keeps the block's host memory, and does not keep it in use.
 c10::DataPtr borrow(BlockRef block, void* address, c10::Device device);
 
