@@ -106,7 +106,7 @@ def test_each_replay_is_what_triton_would_launch(name, gpu, handed):
 
 @pytest.mark.parametrize("name", OPS)
 def test_each_replay_is_the_same_with_torchs_guards_and_allocator(name):
-    """The emulator must see torch's public calls, so only CPU tensors take a real GPU's route."""
+    """On the emulator that allocator is a stand-in, so this uses the CPU's."""
     handed = []
     note = staticmethod(lambda *call: handed.append(call))
     with (
@@ -232,7 +232,7 @@ def test_a_layout_is_told_from_another_with_or_without_torchs_guards(has_guards)
     assert _torch_private._guards_see_layouts()
     x = torch.empty(4, 4)
     with mock.patch.object(_torch_private, "_guards_see_layouts", return_value=has_guards):
-        fits = _torch_private.layout_check([x], is_really_there=True)
+        fits = _torch_private.layout_check([x])
     assert [fits(each) for each in (x.clone(), x.T, x[1:], x.int())] == [True, False, False, False]
 
 

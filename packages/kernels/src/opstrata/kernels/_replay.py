@@ -106,10 +106,9 @@ class _Writer:
             if isinstance(value, Tensor)
         }
         self._name_by_id = {id(tensor): name for name, tensor in self._tensors.items()}
-        self._is_really_there = args[0].is_cpu or runtime.has_real_driver
 
     def layout_or_option_differs(self) -> str:
-        self.recorded["fits"] = layout_check([*self._tensors.values()], self._is_really_there)
+        self.recorded["fits"] = layout_check([*self._tensors.values()])
         tests = [f"not fits({', '.join(self._tensors)})"]
         for position, (name, value) in enumerate(zip(self.parameters, self._args, strict=True)):
             if value is None:
@@ -132,7 +131,7 @@ class _Writer:
         self._name_by_id[id(tensor)] = self._record(f"kept{number}", tensor)
 
     def allocation(self, number: int, tensor: Tensor) -> str:
-        allocate = self._record(f"allocate{number}", allocator(tensor, self._is_really_there))
+        allocate = self._record(f"allocate{number}", allocator(tensor))
         self._name_by_id[id(tensor)] = f"new{number}"
         return f"new{number} = {allocate}()"
 

@@ -13,12 +13,9 @@ from torch import Tensor
 _guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 
-def layout_check(tensors: Sequence[Tensor], is_really_there: bool) -> Callable[..., bool]:
-    """A test that other tensors have the shapes, strides, dtypes and devices of these.
-
-    `is_really_there` is False where something only plays their device, and must see torch's calls.
-    """
-    if is_really_there and _guards_see_layouts():
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that other tensors have the shapes, strides, dtypes and devices of these."""
+    if _guards_see_layouts():
         return _guard_on(tensors)
     expected = list(map(_layout, tensors))
     return lambda *others: list(map(_layout, others)) == expected
@@ -54,10 +51,10 @@ def _guards_see_layouts() -> bool:
         return False
 
 
-def allocator(like: Tensor, is_really_there: bool) -> Callable[[], Tensor]:
+def allocator(like: Tensor) -> Callable[[], Tensor]:
     """Makes new tensors like this one, which is on the current device of its kind."""
     layout, dtype, device = (tuple(like.shape), like.stride()), like.dtype, like.device
-    if is_really_there and _allocates_directly(device):
+    if _allocates_directly(device):
         return functools.partial(getattr(_guards, f"_empty_strided_{device.type}"), *layout, dtype)
     return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
 

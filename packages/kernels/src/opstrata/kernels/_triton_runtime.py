@@ -14,13 +14,11 @@ class TritonRuntime:
 
     Attributes:
         current_device: Gives the index of the GPU on which Triton launches.
-        has_real_driver: False if something only plays a GPU, as the emulator does.
         has_small_storage: On AMD, where a tensor under 2 GiB gets another binary, says if it is.
     """
 
     def __init__(self) -> None:
         from triton import knobs
-        from triton.backends.driver import GPUDriver
         from triton.compiler import make_backend
         from triton.runtime import JITFunction, driver
 
@@ -30,7 +28,6 @@ class TritonRuntime:
         self._enter, self._exit = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
         self.current_device: Callable[[], int] = self._driver.get_current_device
         self._current_stream: Callable[[int], int] = self._driver.get_current_stream
-        self.has_real_driver = isinstance(self._driver, GPUDriver)
         backend = make_backend(self._driver.get_current_target())
         self.has_small_storage: Callable[[Tensor], bool] | None
         self.has_small_storage = getattr(backend, "is_within_2gb", None)

@@ -1,6 +1,5 @@
 """Keep what is compiled for an emulated GPU from any other GPU, on disk and in this process."""
 
-import dataclasses
 import functools
 import hashlib
 import os
@@ -69,13 +68,13 @@ def key_patches(codecache: Any) -> list[Patch]:
 
 def package_patches(package: Any) -> list[Patch]:
     """A function that `aot_compile` has saved is refused where this differs."""
-    current = package.SystemInfo.current
+    initialise = package.SystemInfo.__init__
 
-    def marked() -> Any:
-        system = current()
-        return dataclasses.replace(system, torch_version=f"{system.torch_version} ({_MARK})")
+    def initialise_marked(system: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(system, *args, **kwargs)
+        vars(system)["torch_version"] = f"{system.torch_version} ({_MARK})"  # It is frozen.
 
-    return [(package.SystemInfo, "current", staticmethod(marked))]
+    return [(package.SystemInfo, "__init__", initialise_marked)]
 
 
 @contextmanager

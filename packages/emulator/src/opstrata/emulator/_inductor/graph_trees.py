@@ -72,6 +72,10 @@ def graph_tree_patches() -> list[Patch]:
         "_tensors_data_ptrs_at_indices_equal": _are_at,
         "_cuda_get_conv_benchmark_empty_cache": lambda: False,
         "_cudnn_set_conv_benchmark_empty_cache": lambda is_on: None,
+        "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
         "_cuda_isHistoryEnabled": lambda: False,
     }
-    return [while_emulating(torch._C, name, function) for name, function in bindings.items()]
+    patches = [while_emulating(torch._C, name, function) for name, function in bindings.items()]
+    if not hasattr(torch._C, "_cuda_CUDAAllocator_AllocatorState"):  # It is only an annotation.
+        patches.append((torch._C, "_cuda_CUDAAllocator_AllocatorState", tuple))
+    return patches
