@@ -257,3 +257,20 @@ def test_the_grids_limits_are_the_vendors(fault_of):
     with emulate("mi300x") as amd:
         nothing[(1, 70000)]()
     assert [launch.grid for launch in amd.launches] == [(1, 70000, 1)]
+
+
+@triton.jit
+def load_keys(cache, pages, out, page_stride, count, DEPTH: tl.constexpr):
+    depths, keys = tl.arange(0, DEPTH)[:, None], tl.arange(0, 4)[None, :]
+    tile = tl.load(cache + tl.load(pages + keys) * page_stride + depths, keys < count, other=-1)
+    tl.store(out + depths * 4 + keys, tile)
+
+
+def test_a_transposed_tile_is_held_to_the_rows_of_a_tensor_with_gaps(fault_of):
+    cache = torch.arange(8 * 32.0, device="cuda").view(8, 32)[:, :16]
+    pages, out = torch.tensor([5, 0, 7, 99], device="cuda"), torch.zeros(32, 4, device="cuda")
+    load_keys[(1,)](cache, pages, out, 32, 3, 16)
+    assert torch.equal(out[:16, :3], cache[pages[:3]].T)
+    for count, depth, offset in ((4, 16, 99 * 32), (3, 32, 5 * 32 + 16)):
+        fault = fault_of(load_keys[(1,)], cache, pages, out, 32, count, depth)
+        assert (fault.kind, f"offset {offset} " in fault.message) == (Kind.OUT_OF_BOUNDS, True)

@@ -326,3 +326,20 @@ def test_assembly_that_is_not_understood_is_unsupported_and_never_guessed(asm):
     x = torch.ones(64, device="cuda")
     with pytest.raises(Unsupported, match="inline assembly"):
         inline[(1,)](x, x, torch.empty_like(x), asm, "=f,f,f", 1)
+
+
+@triton.jit
+def quotients(a, b, whole, rest):
+    at = tl.arange(0, 256)
+    tl.store(whole + at, tl.load(a + at) // tl.load(b + at))
+    tl.store(rest + at, tl.load(a + at) % tl.load(b + at))
+
+
+def test_division_of_large_integers_by_positive_ones_is_exact(gpu):
+    b = (2 ** (31 * torch.rand(256, dtype=torch.float64))).long()
+    a = torch.randint(-(2**31), 2**31, (256,)) // b * b + torch.randint(-1, 2, (256,))
+    a = a.clamp(-(2**31), 2**31 - 1)
+    whole, rest = torch.zeros(2, 256, dtype=torch.int32, device="cuda")
+    quotients[(1,)](a.int().cuda(), b.int().cuda(), whole, rest)
+    assert whole.tolist() == a.div(b, rounding_mode="trunc").tolist()
+    assert rest.tolist() == a.fmod(b).tolist()

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opstrata.emulator import _gpu
 from opstrata.emulator._analysis.assembly import _performance_warnings
+from opstrata.emulator._base import gpus
 from opstrata.emulator._session.cross import cross_compile
 from opstrata.platforms import use_platform
 
@@ -48,7 +48,7 @@ def test_a_launch_says_what_it_fetches_ahead_and_how_much_of_the_gpu_it_fills():
 )
 def test_resident_programs_follow_the_vendors_limits(gpu, warps, registers, shared, expected):
     with use_platform(gpu) as platform:
-        assert _gpu.programs_per_multiprocessor(platform, warps, registers, shared) == expected
+        assert gpus.programs_per_multiprocessor(platform, warps, registers, shared) == expected
 
 
 def test_ptxas_warnings_about_speed_are_listed_once_each():

@@ -95,10 +95,10 @@ def test_importing_changes_nothing_and_leaving_leaves_no_trace(python, write):
             added = [k for k in new.keys() - old.keys() if "opstrata" in repr(new[k])]
             assert not changed and not added, (changed, added)
         assert before[1:] == state()[1:]
-        assert not x.is_cuda and not torch.cuda.is_available() and not kernels.total.device_caches
+        assert x.is_cuda and not torch.cuda.is_available() and not kernels.total.device_caches
         assert not os.path.exists("user-cache")
         graphs = []
-        torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(x)
+        torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(x.cpu())
         assert graphs
         """,
     )

@@ -289,6 +289,7 @@ def test_libraries_learn_of_the_gpu_in_each_of_the_usual_ways():
 
 
 def test_memory_is_counted_and_is_released_with_its_tensor():
+    torch.cuda.init()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     x = scale(torch.ones(1024, device="cuda"), 2.0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from opstrata.platforms import Platform
 
 MOST_THREADS = 1024  # In one program.
+_MOST_ON_LATER_AXES = 65535  # Of a grid, on NVIDIA.
 _MOST_WARPS = {(8, 6): 48, (8, 9): 48}  # On one multiprocessor, where that is not 64.
 _SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227}
 
@@ -84,9 +85,10 @@ def programs_per_multiprocessor(platform: Platform, warps: int, registers: int, 
 
 def grid_problem(grid: tuple[int, ...], platform: Platform) -> str | None:
     """Why the GPU would refuse this grid, if it would."""
-    limits = (2**31 - 1,) * 3 if platform.is_hip() else (2**31 - 1, 65535, 65535)
-    if math.prod(grid) == 0:
+    if max(grid) <= _MOST_ON_LATER_AXES or math.prod(grid) == 0:
         return None
+    later = 2**31 - 1 if platform.is_hip() else _MOST_ON_LATER_AXES
+    limits = 2**31 - 1, later, later
     for axis, (size, limit) in enumerate(zip(grid, limits, strict=False)):
         if size > limit:
             return f"axis {axis} of the grid is {size}, over the limit of {limit}"

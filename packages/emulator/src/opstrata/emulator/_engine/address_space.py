@@ -2,9 +2,11 @@
 
 import array
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from opstrata.emulator._engine.binding import packed
 from opstrata.emulator._lowering.dataflow import ANYWHERE, Use
 
 _TAG_SHIFT = 48
@@ -36,32 +38,34 @@ class Extent(NamedTuple):
         return cls(allocation.address, 1, (allocation.size,), (1,))
 
     def encode(self, allocation: Allocation) -> list[int]:
-        run = span = self.itemsize
-        steps: list[tuple[int, int]] = []
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            step = stride * self.itemsize
-            if size == 1 or step == 0:
-                continue
-            # Where dimensions interleave, all that they span counts as the tensor's.
-            is_gapless = step < span or (step == span and not steps)
-            span += step * (size - 1)
-            if is_gapless:
-                run, steps = span, []
-            else:
-                steps.insert(0, (step, size))
+        span, run, steps = _layout(self.itemsize, self.shape, self.strides)
         # A storage can be resized under its tensors.
         end = min(self.address + span, allocation.address + allocation.size)
         if 0 in self.shape or self.address < allocation.address:
             end = self.address
-        numbers = [number for step in steps for number in step]
-        return [
-            self.address,
-            end,
-            min(run, end - self.address),
-            self.is_writable,
-            len(steps),
-            *numbers,
-        ]
+        run = min(run, end - self.address)
+        return [self.address, end, run, self.is_writable, len(steps) // 2, *steps]
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, int, tuple[int, ...]]:
+    """The bytes that a tensor spans, those of one run with no gap, and each step and its count."""
+    run = span = itemsize
+    steps: tuple[int, ...] = ()
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        step = stride * itemsize
+        if size == 1 or step == 0:
+            continue
+        # Where dimensions interleave, all that they span counts as the tensor's.
+        is_gapless = step < span or (step == span and not steps)
+        span += step * (size - 1)
+        if is_gapless:
+            run, steps = span, ()
+        else:
+            steps = (step, size, *steps)
+    return span, run, steps
 
 
 class View(NamedTuple):
@@ -112,15 +116,21 @@ class AddressSpace:
     @property
     def can_overflow(self) -> bool:
         """Whether the right offset into any tensor may need more than 32 bits."""
-        return self._anywhere is not None or any(each.size > 2**31 for each in self._uses)
+        return self.may_grow or any(each.size > 2**31 for each in self._uses)
 
-    def encode(self) -> list[int]:
-        """The list that `read_address_space` in exports.cpp reads."""
+    @property
+    def may_grow(self) -> bool:
+        """Whether a run may add views, for the pointers that the kernel makes from integers."""
+        return self._anywhere is not None
+
+    @functools.cached_property
+    def packed(self) -> tuple[bytes, bytes]:
+        """The arguments, and the list that `read_address_space` in exports.cpp reads."""
         finder = 0
-        if self._anywhere is not None:
+        if self.may_grow:
             self._finder = _Finder(self._find)  # It must outlive the launch.
             finder = ctypes.cast(self._finder, ctypes.c_void_p).value or 0
-        return [finder, *self._encoded(list(self._uses), self.views)]
+        return packed(self.arguments), packed([finder, *self._encoded(self._uses, self.views)])
 
     def _find(self, address: int) -> int | None:
         """The machine asks this once for each allocation, so that the others cost nothing."""
@@ -137,7 +147,7 @@ class AddressSpace:
         self._found = array.array("q", self._encoded(new, self.views[-1:]))
         return self._found.buffer_info()[0]
 
-    def _encoded(self, allocations: Sequence[Allocation], views: Sequence[View]) -> list[int]:
+    def _encoded(self, allocations: Collection[Allocation], views: Sequence[View]) -> list[int]:
         encoded = [len(allocations)]
         for allocation in allocations:
             use = self._uses[allocation]

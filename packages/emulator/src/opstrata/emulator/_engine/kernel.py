@@ -83,7 +83,7 @@ class Kernel:
         is left, or None at the end. It may raise, as a signal handler may, to stop the launch.
         """
         machine, progress = binding.machine(), Progress()
-        arguments, space = binding.packed(memory.arguments), binding.packed(memory.encode())
+        arguments, space = memory.packed
         launch = machine.create_launch(
             self._handle, settings, arguments, len(memory.arguments), space
         )

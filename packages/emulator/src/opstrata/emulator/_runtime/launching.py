@@ -11,7 +11,7 @@ from opstrata.emulator._base import gpus
 from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
 from opstrata.emulator._engine.binding import Settings
-from opstrata.emulator._engine.kernel import Kernel
+from opstrata.emulator._engine.kernel import Kernel, Outcome
 from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session
 
 # Kernels from several threads run one at a time, so that atomics are atomic among them too.
@@ -26,71 +26,91 @@ def work_done() -> int:
     return _work_in_process[0]
 
 
-def run_launch(
-    session: Session,
-    kernel: Kernel,
-    barriers: BarrierCheck,
-    launch: Launch,
-    arguments: Sequence[int | View],
-    storages_used: object,
-) -> None:
-    """Raises KernelFault, once the hazards that came before the fault have been listed."""
-    platform, probe = session.gpu.platform, session.probe
-    if problem := gpus.grid_problem(launch.grid, platform):
-        session.raise_unless_allowed(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
-        return
-    session.record_launch(launch)
-    if min(launch.grid) <= 0:
-        return
-    grid: Sequence[int] = launch.grid
-    if probe.samples_grids:
-        grid = [min(size, _SAMPLED_PROGRAMS) for size in grid]
-        session.work += _WORK_TO_START
+class PreparedLaunch:
+    """A kernel with its grid and its arguments. A graph runs one many times, and so what the
+    machine is told of it is worked out only once."""
 
-    def on_work(done: int, ahead: float | None) -> None:
-        session.work += done
-        _work_in_process[0] += done
-        if ahead is None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        barriers: BarrierCheck,
+        launch: Launch,
+        arguments: Sequence[int | View],
+    ) -> None:
+        self._kernel, self._barriers = kernel, barriers
+        self._launch, self._arguments = launch, arguments
+        self._prepared: tuple[Session, Settings, AddressSpace] | None = None
+
+    def run(self, session: Session, storages_used: object = None) -> None:
+        """Raises KernelFault, once the hazards that came before the fault have been listed."""
+        kernel, launch, probe = self._kernel, self._launch, session.probe
+        if problem := gpus.grid_problem(launch.grid, session.gpu.platform):
+            session.raise_unless_allowed(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
             return
-        # The first programs of a sample matter most, so they run even if the rest will not.
-        expected = session.work if probe.samples_grids else session.work + ahead
-        if expected > probe.budget:
+        session.record_launch(launch)
+        if min(launch.grid) <= 0:
+            return
+        settings, memory = self._prepared_for(session)
+        if probe.samples_grids:
+            session.work += _WORK_TO_START
+        if session.work + math.prod(settings.grid) * len(kernel.instructions) > probe.budget:
             raise OverBudget
+        with _running:
+            outcome = kernel.run(settings, memory, functools.partial(_count_work, session))
+        if probe.keeps_runs:
+            session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
+        session.bytes_requested += outcome.bytes_requested
+        session.bytes_moved += outcome.bytes_moved
+        if outcome.findings or outcome.meetings:
+            self._report(session, outcome, memory)
 
-    if session.work + math.prod(grid) * len(kernel.instructions) > probe.budget:
+    def _prepared_for(self, session: Session) -> tuple[Settings, AddressSpace]:
+        if self._prepared is not None and self._prepared[0] is session:
+            return self._prepared[1:]
+        kernel, platform, probe = self._kernel, session.gpu.platform, session.probe
+        allocation_at = functools.partial(_allocation_at, session)
+        memory = AddressSpace(self._arguments, kernel.uses, allocation_at)
+        grid = self._launch.grid
+        settings = Settings(
+            grid=tuple(min(n, _SAMPLED_PROGRAMS) for n in grid) if probe.samples_grids else grid,
+            full_grid=grid,
+            is_sampled=probe.samples_grids,
+            logs_stores=probe.keeps_runs,
+            resident_programs=gpus.resident_programs(platform, kernel.target.warps),
+            multiprocessors=gpus.multiprocessors(platform),
+            has_signals=memory.has_signals,
+            tracks_overflow=memory.can_overflow,
+            counts_bytes=probe.counts_bytes,
+            has_exact_dots=probe.has_exact_dots,
+            has_nan_for_undefined=probe.has_nan_for_undefined,
+            allowed_codes=codes_of(session.allowed.kinds_in(kernel.name)),
+        )
+        if not memory.may_grow:
+            self._prepared = session, settings, memory
+        return settings, memory
+
+    def _report(self, session: Session, outcome: Outcome, memory: AddressSpace) -> None:
+        judged = (self._barriers.judge(meeting) for meeting in outcome.meetings)
+        findings = outcome.findings + [finding for finding in judged if finding is not None]
+        context = Context(self._kernel, self._launch.grid, memory)
+        faults = [context.describe(finding) for finding in findings if finding.is_fault]
+        faults = [fault for fault in faults if not session.lets_pass(fault)]
+        for finding in findings:
+            if not finding.is_fault and not (faults and session.is_strict):
+                session.hazard(context.describe(finding))
+        if faults:
+            raise session.fault(faults[0])
+
+
+def _count_work(session: Session, done: int, ahead: float | None) -> None:
+    session.work += done
+    _work_in_process[0] += done
+    if ahead is None:
+        return
+    # The first programs of a sample matter most, so they run even if the rest will not.
+    expected = session.work if session.probe.samples_grids else session.work + ahead
+    if expected > session.probe.budget:
         raise OverBudget
-    memory = AddressSpace(arguments, kernel.uses, functools.partial(_allocation_at, session))
-    settings = Settings(
-        grid=tuple(grid),
-        full_grid=launch.grid,
-        is_sampled=probe.samples_grids,
-        logs_stores=probe.keeps_runs,
-        resident_programs=gpus.resident_programs(platform, kernel.target.warps),
-        multiprocessors=gpus.multiprocessors(platform),
-        has_signals=memory.has_signals,
-        tracks_overflow=memory.can_overflow,
-        counts_bytes=probe.counts_bytes,
-        has_exact_dots=probe.has_exact_dots,
-        has_nan_for_undefined=probe.has_nan_for_undefined,
-        allowed_codes=codes_of(session.allowed.kinds_in(kernel.name)),
-    )
-    with _running:
-        outcome = kernel.run(settings, memory, on_work)
-    if probe.keeps_runs:
-        session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
-    session.bytes_requested += outcome.bytes_requested
-    session.bytes_moved += outcome.bytes_moved
-
-    judged = (barriers.judge(meeting) for meeting in outcome.meetings)
-    findings = outcome.findings + [finding for finding in judged if finding is not None]
-    context = Context(kernel, launch.grid, memory)
-    faults = [context.describe(finding) for finding in findings if finding.is_fault]
-    faults = [fault for fault in faults if not session.lets_pass(fault)]
-    for finding in findings:
-        if not finding.is_fault and not (faults and session.is_strict):
-            session.hazard(context.describe(finding))
-    if faults:
-        raise session.fault(faults[0])
 
 
 def _allocation_at(session: Session, address: int) -> Allocation | None:

@@ -9,7 +9,7 @@ from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
 from opstrata.emulator._engine.kernel import Kernel
 from opstrata.emulator._lowering.translator import Target
-from opstrata.emulator._runtime.launching import run_launch
+from opstrata.emulator._runtime.launching import PreparedLaunch
 from opstrata.emulator._runtime.session import Launch, Session, current_session, unsupported
 from opstrata.emulator._triton.arguments import Pointer, flatten
 from opstrata.emulator._triton.backend import laid_out
@@ -104,17 +104,13 @@ class Launcher:
         parameters = [each.view if isinstance(each, Pointer) else each for each in flat]
         launch = Launch(kernel.name, grid, runtime.current_device if runtime else 0)
         _check_devices(session, launch, pointers)
-
-        def run(storages_used: object = None) -> None:
-            current = current_session() or session
-            run_launch(current, kernel, barriers, launch, parameters, storages_used)
-
+        prepared = PreparedLaunch(kernel, barriers, launch, parameters)
         capture = runtime.capture_on_stream(stream) if runtime else None
         if capture is None:
-            run([each.storage for each in pointers])
+            prepared.run(session, [each.storage for each in pointers])
         else:
             used = [(each.view.name, each.block) for each in pointers if each.block is not None]
-            capture.add(kernel.name, run, used)
+            capture.add(kernel.name, lambda: prepared.run(current_session() or session), used)
 
 
 def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) -> None:

@@ -46,8 +46,8 @@ class Access {
     }
   }
 
-  // For an access whose lanes are scattered: the one dense tensor that holds them all, if any.
-  View* dense_view_if_scattered() const {
+  // For an access whose lanes are scattered: the one tensor that plainly holds them all, if any.
+  View* view_if_scattered() const {
     const Index first = first_on(0);
     if (lanes_ - first < kBlock || end_of_run(first) - first > 2) return nullptr;
     const Pointer start = pointers_[first];
@@ -62,7 +62,8 @@ class Access {
     if (all_bits % width_ || low < -reach || high > reach) return nullptr;
     View* view = program_.launch.memory.view_of(start);
     const Address address = address_of(start);
-    return is_plainly_inside(view, address + low, address + high + width_) ? view : nullptr;
+    if (is_plainly_inside(view, address + low, address + high + width_)) return view;
+    return view && first == 0 && holds_transposed_tile(*view) ? view : nullptr;
   }
 
  private:
@@ -104,8 +105,27 @@ class Access {
   bool is_plainly_inside(const View* view, Address begin, Address end) const {
     if (!view || view->extents.empty() || (begin & (width_ - 1))) return false;
     const Extent& extent = view->extents.front();
-    return extent.steps.empty() && begin >= extent.begin && end <= extent.end &&
-           (extent.is_writable || !writes_);
+    if (writes_ && !extent.is_writable) return false;
+    if (extent.steps.empty()) return begin >= extent.begin && end <= extent.end;
+    return end <= extent.end && extent.room_at(begin) >= end - begin;
+  }
+
+  // Each column of such a tile is a run, as where attention loads its keys from a paged cache.
+  bool holds_transposed_tile(const View& view) const {
+    Index columns = 1;
+    while (columns < lanes_ && pointers_[columns] != pointers_[0] + width_) columns *= 2;
+    if (columns >= lanes_) return false;
+    Pointer stray = 0;
+    for (Index lane = columns; lane < lanes_; ++lane)
+      stray |= (pointers_[lane] - pointers_[lane - columns]) ^ width_;
+    if (stray) return false;
+    for (Index column = 0; column < columns; ++column) {
+      bool is_on = !mask_;
+      for (Index lane = column; lane < lanes_ && !is_on; lane += columns) is_on = mask_[lane];
+      const Address top = address_of(pointers_[column]);
+      if (is_on && !is_plainly_inside(&view, top, top + lanes_ / columns * width_)) return false;
+    }
+    return true;
   }
 
   std::optional<Finding> fault_in(const Run& run) const {

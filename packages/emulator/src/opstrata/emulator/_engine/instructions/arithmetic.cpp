@@ -64,6 +64,20 @@ void multiply(Program& program, const Instruction& instruction) {
   unmark_where_decided(program, instruction, T{0});
 }
 
+// The CPU divides doubles in vectors, and their quotient truncates to the right one of 32 bits.
+template <class T, bool wants_remainder>
+bool divide_as_doubles(const T* a, const T* b, T* out, Index lanes) {
+  if constexpr (!std::is_same_v<T, std::int32_t>) return false;
+  T least = 1;
+  for (Index lane = 0; lane < lanes; ++lane) least = std::min(least, b[lane]);
+  if (least < 1) return false;
+  for (Index lane = 0; lane < lanes; ++lane) {
+    const T quotient = static_cast<T>(static_cast<double>(a[lane]) / b[lane]);
+    out[lane] = wants_remainder ? a[lane] - quotient * b[lane] : quotient;
+  }
+  return true;
+}
+
 // A lane that divides by zero is a fault only if it is used, since masked lanes often do.
 template <class T, bool wants_remainder>
 void divide(Program& program, const Instruction& instruction) {
@@ -71,6 +85,7 @@ void divide(Program& program, const Instruction& instruction) {
   const T* b = program.lanes<T>(instruction.in[1]);
   T* out = program.lanes<T>(instruction.out);
   inherit_marks(program, instruction, Overflow::kEnds);
+  if (divide_as_doubles<T, wants_remainder>(a, b, out, instruction.out.lanes)) return;
   Mark by_zero = 0;
   for (Index lane = 0, lanes = instruction.out.lanes; lane < lanes; ++lane) {
     if (b[lane] == 0) {

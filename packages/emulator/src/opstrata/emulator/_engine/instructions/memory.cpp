@@ -110,13 +110,13 @@ void load(Program& program, const Instruction& instruction) {
   for (const Index lane : access.stray_lanes()) out[lane] = 0;
 
   bool was_poisoned = false;
-  const View* dense = launch.settings.counts_bytes ? nullptr : access.dense_view_if_scattered();
-  if (dense && !dense->allocation->is_written) {
+  const View* holder = launch.settings.counts_bytes ? nullptr : access.view_if_scattered();
+  if (holder && !holder->allocation->is_written) {
     const Pointer* pointers = program.lanes<Pointer>(instruction.in[0]);
     for (Index lane = 0; lane < lanes; ++lane) {
       if (!mask || mask[lane]) out[lane] = *reinterpret_cast<T*>(address_of(pointers[lane]));
     }
-    was_poisoned = dense->allocation->was_poisoned;
+    was_poisoned = holder->allocation->was_poisoned;
   } else {
     std::vector<Run> runs;
     launch.races.begin_access(program, instruction, options.follows_signal);

@@ -73,7 +73,7 @@ EXPORTED Settings* device_settings() { return &settings; }
 // With a real GPU, its hooks must be started first, since torch only ever starts one set.
 EXPORTED void replace_cuda(bool has_real_gpu) {
   static const auto* guard = new DeviceGuard;
-  if (has_real_gpu) {
+  if (has_real_gpu && at::detail::getCUDAHooks().hasCUDA()) {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     original.allocator = c10::GetAllocator(c10::kCUDA);
   }
@@ -89,7 +89,7 @@ EXPORTED void restore_cuda(bool has_real_gpu) {
   std::memcpy(hooks_slot(), original.hooks, sizeof(Hooks));
   if (has_real_gpu) {
     guard_slot().store(original.guard);
-    c10::SetAllocator(c10::kCUDA, original.allocator);
+    if (original.allocator) c10::SetAllocator(c10::kCUDA, original.allocator);
   }
 }
 
