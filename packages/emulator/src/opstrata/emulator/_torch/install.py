@@ -12,7 +12,7 @@ from opstrata.emulator._base.patching import Patch, environment, patched
 from opstrata.emulator._torch import cuda, events, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
-from opstrata.emulator._torch.ops import registration
+from opstrata.emulator._torch.ops import attention_choice, registration
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 from opstrata.platforms import Platform, _detect, use_platform
 
@@ -32,6 +32,7 @@ def emulated_torch() -> Iterator[None]:
     """What nested blocks share. Each stand-in answers for whichever runtime is current."""
     patches = [
         *cuda.shared_patches(),
+        *attention_choice.patches(),
         (_detect, "_started_gpus", _gpus),
         (_detect, "_unstarted_gpus", _gpus),
     ]

@@ -104,8 +104,9 @@ inline std::optional<std::uint64_t> draw(const c10::FunctionSchema& schema, Stac
   return std::nullopt;
 }
 
-// Attention is tagged as random, and draws nothing unless it has dropout.
+// Attention is tagged as random, and draws nothing unless it has dropout. Its backward never does.
 inline bool draws(const c10::FunctionSchema& schema, const Stack& stack) {
+  if (schema.name().ends_with("_backward")) return false;
   const auto dropout = schema.argumentIndexWithName("dropout_p");
   return !dropout || stack[*dropout].toDouble() > 0;
 }

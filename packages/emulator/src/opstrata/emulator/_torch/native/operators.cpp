@@ -1,6 +1,7 @@
 // The kernels that torch's dispatcher runs for the CUDA key.
 #include <c10/core/InferenceMode.h>
 
+#include "attention.h"
 #include "outline.h"
 #include "placement.h"
 
@@ -165,6 +166,7 @@ c10::KernelFunction kernel_named(const std::string& name, Rule rule) {
   if (name == "allocate") return Kernel::makeFromBoxedFunction<allocate>();
   if (name == "drop_storage") return Kernel::makeFromBoxedFunction<drop_storage>();
   if (name == "record_stream") return Kernel::makeFromBoxedFunction<record_stream>();
+  if (name == "choose_attention") return Kernel::makeFromBoxedFunction<run_attention_choice>();
   if (name == "replay") return Kernel::makeFromBoxedFunction<replay>();
   if (name == "resize_storage") return Kernel::makeFromBoxedFunction<resize_storage>();
   if (name == "view_on_gpu") return Kernel::makeFromBoxedFunction<view_on_gpu>();

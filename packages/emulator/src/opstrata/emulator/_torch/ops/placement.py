@@ -5,6 +5,7 @@ from opstrata.emulator._torch.ops.rules import give_trait, use_kernel
 use_kernel("allocate", "empty.memory_format empty_strided.default")
 use_kernel("drop_storage", "set_.default")
 use_kernel("record_stream", "record_stream")
+use_kernel("choose_attention", "_fused_sdp_choice")
 use_kernel(
     "direct",
     """is_set_to resize_ set_.source_Storage set_.source_Storage_storage_offset

@@ -9,7 +9,14 @@ import torch
 from opstrata.emulator._torch.binding import BODY_KEY, native
 
 # Importing a file of rules adds them to the table.
-from opstrata.emulator._torch.ops import numerics, placement  # noqa: F401
+from opstrata.emulator._torch.ops import (  # noqa: F401
+    efficient_attention,
+    flash_attention,
+    normalization,
+    numerics,
+    placement,
+    products,
+)
 from opstrata.emulator._torch.ops.rules import EVERY_DTYPE, RULES, Kernel, Rule
 
 # Each key of a kind of tensor that is not emulated, and the CPU's key for that kind.

@@ -1,7 +1,8 @@
 """The table of how each op runs on the emulated GPU, and the ways to add to it."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +12,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The native kernels, in operators.cpp. "host" runs the CPU's kernel on aliases of the tensors, and
 # "direct" runs it on the tensors themselves, which suits one that touches no element.
-Kernel = Literal["host", "direct", "unsupported", "allocate", "drop_storage", "record_stream"]
+Kernel = Literal[
+    "host", "direct", "unsupported", "allocate", "drop_storage", "record_stream", "choose_attention"
+]
 Trait = Literal[
     "copy",  # It copies between devices.
     "fill",  # It fills a tensor, which for zeros needs no memory.
@@ -57,13 +60,19 @@ def rules_for(names: str) -> list[Rule]:
 
     They are aten's, unless they start with a namespace. One that this torch lacks is passed over.
     """
-    found = []
+    return [_rule_of(schema) for schema in _schemas(names)]
+
+
+def _schemas(names: str) -> Iterator[torch.FunctionSchema]:
     for word in names.split():
         name, _, wanted = (word if "::" in word else f"aten::{word}").partition(".")
         for schema in torch._C._jit_get_schemas_for_operator(name):
             if wanted in ("", schema.overload_name or "default"):
-                found.append(RULES[f"{name}.{schema.overload_name}".removesuffix(".")])
-    return found
+                yield schema
+
+
+def _rule_of(schema: torch.FunctionSchema) -> Rule:
+    return RULES[f"{schema.name}.{schema.overload_name}".removesuffix(".")]
 
 
 def use_kernel(kernel: Kernel, names: str) -> None:
@@ -95,3 +104,41 @@ def body(names: str, dtypes: Iterable[torch.dtype] = EVERY_DTYPE) -> Callable[[F
         return function
 
     return register
+
+
+def formula(names: str, dtypes: Iterable[torch.dtype] = EVERY_DTYPE) -> Callable[[F], F]:
+    """A body that only returns its results, and serves an op's in-place and `out=` forms too."""
+
+    def register(function: F) -> F:
+        for schema in _schemas(names):
+            rule = _rule_of(schema)
+            rule.body, rule.with_body = function, set(dtypes)
+            if outs := [argument.name for argument in schema.arguments if argument.is_out]:
+                rule.body = functools.partial(_into_outs, function, outs)
+            elif schema.name.endswith("_"):
+                rule.body = functools.partial(_in_place, function)
+        return function
+
+    return register
+
+
+def _into_outs(function: Callable[..., Any], names: list[str], *args: Any, **kwargs: Any) -> Any:
+    outs = tuple(kwargs.pop(name) for name in names)
+    results = function(*args, **kwargs)
+    for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
+        if out.shape != result.shape:
+            out.resize_(result.shape)
+        _store(out, result)
+    return outs if len(outs) > 1 else outs[0]
+
+
+def _in_place(function: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
+    return _store(target, function(target, *args, **kwargs))
+
+
+def _store(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    return target.copy_(result)
