@@ -12,7 +12,7 @@ from opstrata.emulator._base.patching import Patch, environment, patched
 from opstrata.emulator._torch import cuda, events, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
-from opstrata.emulator._torch.ops import attention_choice, registration
+from opstrata.emulator._torch.ops import attention_choice, libraries, registration
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 from opstrata.platforms import Platform, _detect, use_platform
 
@@ -33,6 +33,7 @@ def emulated_torch() -> Iterator[None]:
     patches = [
         *cuda.shared_patches(),
         *attention_choice.patches(),
+        *libraries.patches(),
         (_detect, "_started_gpus", _gpus),
         (_detect, "_unstarted_gpus", _gpus),
     ]

@@ -5,7 +5,7 @@
 
 #include "generators.h"
 #include "pages.h"
-#include "rule.h"
+#include "widening.h"
 
 namespace emulator {
 
@@ -28,68 +28,6 @@ class Unobserved {
   at::impl::TorchFunctionDisabledState before_ = Functions::get_disabled_state();
   c10::impl::ExcludeDispatchKeyGuard excluded_{kObservers};
 };
-
-inline void call_on_cpu(const c10::OperatorHandle& op, Stack& stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack);
-}
-
-// In the next wider type, with one rounding at the end.
-inline void call_widened(const c10::OperatorHandle& op, Stack& stack, c10::ScalarType narrow) {
-  const c10::ScalarType wide = c10::isComplexType(narrow) ? c10::kComplexFloat : c10::kFloat;
-  std::vector<std::pair<Tensor, Tensor>> written;  // Each argument, and its wide copy.
-  for (std::size_t i = 0; i < stack.size(); ++i) {
-    const c10::Argument& argument = op.schema().arguments()[i];
-    stack[i] = map_tensors(stack[i], [&](const Tensor& tensor) {
-      if (tensor.scalar_type() != narrow) return tensor;
-      Tensor copy = tensor.to(wide);
-      if (is_written(argument)) written.emplace_back(tensor, copy);
-      return copy;
-    });
-  }
-  call_on_cpu(op, stack);
-  for (const auto& [tensor, copy] : written) {
-    if (tensor.sizes() != copy.sizes()) tensor.resize_(copy.sizes());
-    tensor.copy_(copy);
-  }
-  for (IValue& result : stack) {
-    result = map_tensors(result, [&](const Tensor& tensor) {
-      for (const auto& [argument, copy] : written) {
-        if (copy.is_same(tensor)) return argument;
-      }
-      return tensor.scalar_type() == wide ? tensor.to(narrow) : tensor;
-    });
-  }
-}
-
-// Widening must not hide a mismatch of dtypes, nor change how they are promoted.
-inline bool has_wider_tensor(const Stack& stack, const Tensor& first) {
-  bool found = false;
-  for (const IValue& value : stack) {
-    for_each_tensor(value, [&](const Tensor& each) {
-      const bool is_float = each.is_floating_point() || each.is_complex();
-      const bool is_number = each.unsafeGetTensorImpl()->is_wrapped_number();
-      found |= is_float && !is_number && each.scalar_type() != first.scalar_type();
-    });
-  }
-  return found;
-}
-
-// A few rows times the transpose of a dense matrix, as when a model decodes. For that the CPU sums
-// in float32 by itself, and is faster than a copy of the weights would be.
-inline bool is_thin_product(const Stack& stack) {
-  constexpr Index kMostRows = 2;
-  const std::size_t left = stack.size() >= 5 ? 1 : 0;  // addmm has its bias first.
-  const Tensor &rows = stack[left].toTensor(), &weights = stack[left + 1].toTensor();
-  return rows.dim() == 2 && weights.dim() == 2 && rows.size(0) <= kMostRows &&
-         rows.stride(1) == 1 && weights.stride(0) == 1;
-}
-
-inline bool is_widened(const Rule& rule, const Stack& stack, const Tensor* first) {
-  if (!first || !rule.widened.has(first)) return false;
-  if (rule.is_product && is_thin_product(stack)) return false;
-  if (rule.is_scaled_sum && stack[2].toScalar().equal(1)) return false;
-  return !has_wider_tensor(stack, *first);
-}
 
 // Puts one of the CPU's generators in place of the GPU's, or else gives the seed for its default.
 inline std::optional<std::uint64_t> draw(const c10::FunctionSchema& schema, Stack& stack) {
@@ -132,6 +70,50 @@ inline bool overwrite(const Rule& rule, const Stack& stack) {
   return true;
 }
 
+inline bool divides_by_integer_zero(const Stack& stack) {
+  const Tensor& divisor = stack[1].toTensor();
+  if (divisor.is_floating_point() || divisor.is_complex()) return false;
+  return !(divisor.numel() == 1 ? divisor : divisor.all()).item<bool>();
+}
+
+inline bool has_body(const Rule& rule, const Stack& stack, const Tensor* first) {
+  return rule.with_body.has(first) && (!rule.is_division || divides_by_integer_zero(stack));
+}
+
+// After a copy from floats. The GPU saturates, where x86 gives the least integer for any float
+// that is out of range.
+template <class Integer>
+void saturate(const Tensor& target, const Tensor& source) {
+  using Limits = std::numeric_limits<Integer>;
+  if (target.is_non_overlapping_and_dense()) {
+    const Integer *begin = target.const_data_ptr<Integer>(), *end = begin + target.numel();
+    if (std::find(begin, end, Limits::min()) == end) return;
+  }
+  const Tensor floats = source.to(c10::kDouble);
+  target.masked_fill_(floats.ge(static_cast<double>(Limits::max())), Limits::max());
+  const bool nan_is_zero = sizeof(Integer) < 8 && source.scalar_type() != c10::kDouble;
+  target.masked_fill_(floats.isnan(), nan_is_zero ? 0 : Limits::min());
+}
+
+inline void copy(const c10::OperatorHandle& op, Stack& stack) {
+  if (!stack[1].toTensor().is_floating_point() || stack[0].toTensor().is_floating_point())
+    return call_on_cpu(op, stack);
+  const Tensor target = stack[0].toTensor(), source = stack[1].toTensor();
+  call_on_cpu(op, stack);
+  if (target.scalar_type() == c10::kInt) saturate<std::int32_t>(target, source);
+  if (target.scalar_type() == c10::kLong) saturate<std::int64_t>(target, source);
+}
+
+// The tables have each of these dtypes that only CUDA has, so CUDA would raise the same error.
+inline bool lacks_ordinary_dtype(const std::string& message) {
+  for (const char* name : {"Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16",
+                           "Float", "Double", "ComplexFloat", "ComplexDouble"}) {
+    if (message.find(c10::str("not implemented for '", name, "'")) != std::string::npos)
+      return true;
+  }
+  return false;
+}
+
 // `stack` holds this op's arguments and nothing else. They are replaced by its results.
 inline void compute(const c10::OperatorHandle& op, const Rule& rule, Stack& stack) {
   if ((rule.is_fill || rule.is_copy) && overwrite(rule, stack)) {
@@ -143,16 +125,22 @@ inline void compute(const c10::OperatorHandle& op, const Rule& rule, Stack& stac
     if (const auto seed = draw(op.schema(), stack)) seeded.emplace(*seed);
   }
   const Tensor* first = first_tensor(stack);
+  if (first && is_number(*first) && stack.size() > 1 && stack[1].isTensor())
+    first = &stack[1].toTensor();  // As in `1 - x`.
   try {
-    if (rule.with_body.has(first)) {
+    if (has_body(rule, stack, first)) {
       op.callBoxedForDispatchKey(kBodyKey, stack);
-    } else if (is_widened(rule, stack, first)) {
-      call_widened(op, stack, first->scalar_type());
+    } else if (is_widened(op.schema(), rule, stack, first)) {
+      call_widened(op, stack, Widening(first->scalar_type()));
+    } else if (rule.is_copy) {
+      copy(op, stack);
     } else {
       call_on_cpu(op, stack);
     }
   } catch (const c10::NotImplementedError& error) {
-    tell("not on the CPU", 0, c10::str(op.operator_name(), ": ", error.what_without_backtrace()));
+    const std::string message = error.what_without_backtrace();
+    if (!lacks_ordinary_dtype(message))
+      tell("not on the CPU", 0, c10::str(op.operator_name(), ": ", message));
     throw;
   }
 }

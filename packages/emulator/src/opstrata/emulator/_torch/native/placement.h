@@ -33,7 +33,7 @@ inline c10::DeviceIndex device_of_call(const c10::FunctionSchema& schema, const 
     const bool may_be_number = rule.takes_host_numbers && !is_written(schema.arguments()[i]);
     for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       if (!tensor.is_cuda()) {
-        has_host_tensor |= !may_be_number || tensor.dim() > 0;
+        has_host_tensor |= !is_number(tensor) && (!may_be_number || tensor.dim() > 0);
       } else if (!gpu) {
         gpu = tensor.device();
       } else if (tensor.device() != *gpu && !rule.is_copy) {

@@ -15,6 +15,11 @@ inline bool has_word(const std::string& words, const std::string_view& word) {
   return (" " + words + " ").find(" " + std::string(word) + " ") != std::string::npos;
 }
 
+// One of Python's, which torch has wrapped for an op that takes a tensor.
+inline bool is_number(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
 class Dtypes {
  public:
   explicit Dtypes(const std::string& names) {
@@ -48,12 +53,14 @@ struct Rule {
         is_fill(has_word(traits, "fill")),
         is_indexing(has_word(traits, "indexing")),
         is_scaled_sum(has_word(traits, "scaled_sum")),
+        is_division(has_word(traits, "division")),
         is_product(has_word(traits, "product")),
         takes_host_tensors(has_word(traits, "host_tensors")),
-        takes_host_numbers(!has_word(traits, "no_host_numbers")) {}
+        takes_host_numbers(has_word(traits, "host_numbers") ||
+                           !op.schema().name().starts_with("aten::")) {}
 
   Dtypes refused, widened, with_body;
-  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_product;
+  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_product;
   bool takes_host_tensors, takes_host_numbers;
 };
 

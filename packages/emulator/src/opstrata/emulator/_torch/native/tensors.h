@@ -57,12 +57,12 @@ inline void take_layout(const Tensor& target, const Tensor& source) {
 
 // A tensor like this one, in other memory and for another backend.
 inline Tensor tensor_over(c10::Storage storage, DispatchKey key, const Tensor& like) {
-  Tensor made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                         c10::DispatchKeySet(key), like.dtype());
+  c10::DispatchKeySet keys(key);
+  if (like._is_zerotensor()) keys = keys.add(DispatchKey::ZeroTensor);
+  Tensor made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   take_layout(made, like);
   if (like.is_conj()) made._set_conj(true);
   if (like.is_neg()) made._set_neg(true);
-  if (like._is_zerotensor()) made._set_zero(true);
   return made;
 }
 

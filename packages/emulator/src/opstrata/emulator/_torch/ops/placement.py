@@ -12,9 +12,36 @@ use_kernel(
     set_.source_Tensor""",
 )
 # These are composites that pick a kernel by the device, below the dispatcher.
-use_kernel("host", "copy_.default convolution.default convolution_backward.default")
+use_kernel(
+    "host", "copy_.default convolution.default _convolution.default convolution_backward.default"
+)
 
 give_trait("copy", "copy_.default")
 give_trait("fill", "fill_.Scalar zero_")
 give_trait("indexing", "index.Tensor index.Tensor_out _index_put_impl_")
-give_trait("host_tensors", "copy_.default _ctc_loss _ctc_loss_backward")
+give_trait("host_tensors", "copy_.default _use_cudnn_ctc_loss _use_miopen_ctc_loss")
+give_trait("host_tensors", "_ctc_loss _ctc_loss_backward")
+
+# torch does not check the devices of these ops' arguments, or of their keyword arguments. Their
+# kernels take a tensor of no dimensions from the host as a number.
+give_trait(
+    "host_numbers",
+    """add add_ sub sub_ rsub mul mul_ div div_ floor_divide floor_divide_ fmod fmod_ remainder
+    remainder_ pow pow_ addcdiv addcdiv_ addcmul addcmul_ lerp lerp_ atan2 atan2_ copysign copysign_
+    heaviside heaviside_ hypot hypot_ xlogy xlogy_
+    eq eq_ ne ne_ ge ge_ gt gt_ le le_ lt lt_ maximum minimum fmax fmin clamp clamp_ clamp_max
+    clamp_max_ clamp_min clamp_min_ logical_and logical_or logical_xor
+    bitwise_and bitwise_and_ bitwise_or bitwise_or_ bitwise_xor bitwise_xor_ bitwise_left_shift
+    bitwise_left_shift_ bitwise_right_shift bitwise_right_shift_ __lshift__ __ilshift__ __rshift__
+    __irshift__
+    where fill_ masked_fill_ index_fill_ _index_put_impl_ bernoulli_ binomial
+    binary_cross_entropy mse_loss smooth_l1_loss
+    _fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_
+    _flash_attention_backward _efficient_attention_backward
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
+    special_xlog1py special_zeta special_hermite_polynomial_h special_hermite_polynomial_he
+    special_laguerre_polynomial_l special_legendre_polynomial_p""",
+)
+for _kind in "tuvw":
+    give_trait("host_numbers", f"special_chebyshev_polynomial_{_kind}")
+    give_trait("host_numbers", f"special_shifted_chebyshev_polynomial_{_kind}")

@@ -10,12 +10,18 @@ from opstrata.emulator._torch.binding import BODY_KEY, native
 
 # Importing a file of rules adds them to the table.
 from opstrata.emulator._torch.ops import (  # noqa: F401
+    dtypes,
     efficient_attention,
     flash_attention,
+    integers,
+    layers,
+    linear_algebra,
     normalization,
     numerics,
     placement,
     products,
+    scaled_products,
+    spectra,
 )
 from opstrata.emulator._torch.ops.rules import EVERY_DTYPE, RULES, Kernel, Rule
 
@@ -70,8 +76,8 @@ def _register(name: str, key: str, kernel: Kernel, rule: Rule) -> None:
     if rule.body is not None:
         _register_body(name)
     qualified, _, overload = name.partition(".")
-    dtypes = map(_spelt, (rule.refused, rule.widened, rule.with_body))
-    words = qualified, overload, key, kernel, " ".join(rule.traits), *dtypes
+    spelt = map(_spelt, (rule.refused, rule.widened, rule.with_body))
+    words = qualified, overload, key, kernel, " ".join(rule.traits), *spelt
     _handles[name, key] = native().register_kernel(*(word.encode() for word in words))
 
 
@@ -83,10 +89,10 @@ def _register_body(name: str) -> torch.library.Library:
     return library  # The cache keeps it, and with it the registration.
 
 
-def _spelt(dtypes: set[torch.dtype]) -> str:
-    if len(dtypes) == len(EVERY_DTYPE):
+def _spelt(members: set[torch.dtype]) -> str:
+    if len(members) == len(EVERY_DTYPE):
         return "all"
-    return " ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return " ".join(str(dtype).removeprefix("torch.") for dtype in members)
 
 
 def _ops_with(key: str) -> set[str]:

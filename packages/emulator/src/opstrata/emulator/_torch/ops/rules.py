@@ -20,12 +20,14 @@ Trait = Literal[
     "fill",  # It fills a tensor, which for zeros needs no memory.
     "indexing",  # Its second argument is a list of indices, which may be on the host.
     "host_tensors",  # Any of its tensors may be on the host.
-    "no_host_numbers",  # Not even a tensor of no dimensions may.
+    "host_numbers",  # One of no dimensions may, as in any op that is not aten's.
+    "division",  # Its body runs only where its second argument has an integer zero.
     "product",  # It is not widened where the CPU sums in float32 anyway, and is faster.
-    "scaled_sum",  # It is not widened where its third argument, alpha, is 1.
+    "scaled_sum",  # It is widened only for an alpha, or a number that must be rounded.
 ]
 
 HALVES = (torch.float16, torch.bfloat16)
+COMPLEX_HALF = (torch.complex32,)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 EVERY_DTYPE = tuple({each for each in vars(torch).values() if isinstance(each, torch.dtype)})
 
