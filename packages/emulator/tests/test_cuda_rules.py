@@ -82,6 +82,13 @@ def test_fp8_can_be_moved_about():
     x = on_gpu([1, 2, 3], E4M3)
     joined = torch.cat([x[on_gpu([2, 0])], torch.full((1,), 8, dtype=E4M3, device="cuda")])
     assert torch.where(on_gpu([True, False, True]), joined, x).float().tolist() == [3, 2, 8]
+    assert x.scatter(0, on_gpu([1]), 4).gather(0, on_gpu([1, 0])).float().tolist() == [4, 1]
+
+
+def test_ldexp_takes_integer_exponents():
+    x = on_gpu([3.0]).requires_grad_()
+    out = x.ldexp(on_gpu([4]))
+    assert (out.item(), torch.autograd.grad(out, x)[0].item()) == (48, 16)
 
 
 @pytest.mark.parametrize(
@@ -480,6 +487,29 @@ def test_a_model_learns_under_autocast(optimizer_class, rate, how, dtype):
         scaler.update()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 2
+
+
+def test_batch_norm_can_be_split_over_ranks():
+    """The calls of SyncBatchNorm, with a sum in place of each collective."""
+    whole, x, grad = nn.BatchNorm1d(3), torch.randn(5, 3, 4).requires_grad_(), torch.randn(5, 3, 4)
+    want = whole(x)
+    want.backward(grad)
+    parts, grads = x.detach().cuda().split([2, 3]), grad.cuda().split([2, 3])
+    weight, running, counts = ones(3), (ones(3) * 0, ones(3)), on_gpu([8, 12])
+    each = torch.stack([torch.stack(torch.batch_norm_stats(part, 1e-5)) for part in parts], 1)
+    stats = torch.batch_norm_gather_stats_with_counts(
+        parts[0], *each, *running, 0.1, 1e-5, counts.float()
+    )
+    assert_close(running, (whole.running_mean, whole.running_var))
+    assert_close(torch.batch_norm_elemt(parts[0], weight, None, *stats, 1e-5), want[:2])
+    reduced = [
+        torch.stack(torch.batch_norm_backward_reduce(*pair, *stats, weight, True, True, True))
+        for pair in zip(grads, parts, strict=True)
+    ]
+    *sums, grad_weight, grad_bias = sum(reduced)
+    assert_close((grad_weight, grad_bias), (whole.weight.grad, whole.bias.grad))
+    got = torch.batch_norm_backward_elemt(grads[0], parts[0], *stats, weight, *sums, counts.int())
+    assert_close(got, x.grad[:2])
 
 
 def test_dropouts_gradient_has_its_mask():

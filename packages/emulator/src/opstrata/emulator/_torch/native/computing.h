@@ -73,11 +73,20 @@ inline bool overwrite(const Rule& rule, const Stack& stack) {
 inline bool divides_by_integer_zero(const Stack& stack) {
   const Tensor& divisor = stack[1].toTensor();
   if (divisor.is_floating_point() || divisor.is_complex()) return false;
-  return !(divisor.numel() == 1 ? divisor : divisor.all()).item<bool>();
+  const Tensor dense = divisor.contiguous();
+  const char* bytes = static_cast<const char*>(dense.const_data_ptr());
+  const std::size_t size = dense.itemsize(), end = dense.nbytes();
+  constexpr std::int64_t kZero = 0;
+  for (std::size_t offset = 0; offset < end; offset += size) {
+    if (std::memcmp(bytes + offset, &kZero, size) == 0) return true;
+  }
+  return false;
 }
 
 inline bool has_body(const Rule& rule, const Stack& stack, const Tensor* first) {
-  return rule.with_body.has(first) && (!rule.is_division || divides_by_integer_zero(stack));
+  if (!rule.with_body.has(first)) return false;
+  if (rule.is_division) return divides_by_integer_zero(stack);
+  return !rule.is_softmax || stack[2].toBool();
 }
 
 // After a copy from floats. The GPU saturates, where x86 gives the least integer for any float

@@ -54,13 +54,15 @@ struct Rule {
         is_indexing(has_word(traits, "indexing")),
         is_scaled_sum(has_word(traits, "scaled_sum")),
         is_division(has_word(traits, "division")),
+        is_softmax(has_word(traits, "softmax")),
         is_product(has_word(traits, "product")),
         takes_host_tensors(has_word(traits, "host_tensors")),
         takes_host_numbers(has_word(traits, "host_numbers") ||
                            !op.schema().name().starts_with("aten::")) {}
 
   Dtypes refused, widened, with_body;
-  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_product;
+  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_softmax,
+      is_product;
   bool takes_host_tensors, takes_host_numbers;
 };
 

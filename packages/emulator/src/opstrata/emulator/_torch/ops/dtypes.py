@@ -6,6 +6,7 @@ from torch import Tensor
 from opstrata.emulator._torch.ops.rules import (
     COMPLEX_HALF,
     EVERY_DTYPE,
+    FP8,
     HALVES,
     INTEGERS,
     formula,
@@ -23,9 +24,11 @@ refuse(
     _upsample_bicubic2d_aa.default _upsample_bicubic2d_aa.out""",
 )
 refuse((*INTEGERS, torch.bool), "native_dropout_backward.default")
-refuse(HALVES, "igamma igamma_ igammac igammac_ angle histc")
+refuse(HALVES, "igamma igamma_ igammac igammac_ histc")
+if torch.__version__ < "2.14":
+    refuse(HALVES, "angle")
 refuse(EVERY_DTYPE, "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts")
-refuse(EVERY_DTYPE, "_histogramdd_from_bin_tensors")
+refuse(EVERY_DTYPE, "_histogramdd_from_bin_tensors _upsample_inter_area2d")
 
 
 @formula("scatter_reduce scatter_reduce_", [torch.bool])
@@ -52,7 +55,7 @@ widen(
     """acos acos_ acosh acosh_ asin asin_ asinh asinh_ atan atan_ atanh atanh_ cos cos_ cosh cosh_
     exp exp_ log log_ sin sin_ sinh sinh_ tan tan_ tanh tanh_
     div div_ pow pow_ lerp lerp_ sqrt sqrt_ rsqrt rsqrt_ sigmoid sigmoid_ sigmoid_backward
-    tanh_backward logaddexp angle prod sum.dim_IntList sum.IntList_out trace.default""",
+    tanh_backward logaddexp angle prod cumprod sum.dim_IntList sum.IntList_out trace.default""",
 )
 
 
@@ -77,3 +80,20 @@ def _nansum_of_complex(
 ) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.complex64))
     return wide.masked_fill(wide.isnan(), 0).sum(dim, keepdim).to(dtype or x.dtype)
+
+
+@formula("gather.default gather.out", FP8)
+def _gather_of_fp8(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return x.view(torch.uint8).gather(dim, index).view(x.dtype)
+
+
+@formula("scatter.src scatter.src_out scatter_.src", FP8)
+def _scatter_of_fp8(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if source.dtype != x.dtype:
+        raise RuntimeError("scatter(): Expected self.dtype to be equal to src.dtype")
+    return x.view(torch.uint8).scatter(dim, index, source.view(torch.uint8)).view(x.dtype)
+
+
+@formula("scatter.value scatter.value_out scatter_.value", FP8)
+def _scatter_number_of_fp8(x: Tensor, dim: int, index: Tensor, number: float) -> Tensor:
+    return _scatter_of_fp8(x, dim, index, x.new_full(index.shape, number))

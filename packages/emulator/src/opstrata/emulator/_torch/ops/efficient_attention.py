@@ -59,6 +59,8 @@ def _forward(
         totals = attend(attention, sequence, outs[sequence.number])
         if compute_log_sumexp:
             logsumexp[sequence.number, :, : totals.size(1)] = totals
+    if compute_log_sumexp and runtime().platform.is_hip() and torch.__version__ >= "2.14":
+        logsumexp = _unpadded(logsumexp, max_seqlen_q)
     state = torch.tensor(seed), torch.tensor(0)
     return out, logsumexp, *state, max_seqlen_q, max_seqlen_k or key.size(1)
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.emulator._torch.ops.rules import HALVES, body
+from opstrata.emulator._torch.ops.rules import body, wide
 
 
-def _wide(tensor: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide = tensor.float() if tensor.dtype in HALVES else tensor
-    return wide if bias is None else wide + bias
+def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
+    exact: Tensor = wide(tensor)
+    return exact if other is None else exact + other
 
 
 @body("_thnn_fused_lstm_cell.default")
@@ -22,7 +22,7 @@ def _lstm_cell(
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The hidden state, the cell's state, and the four gates for the backward."""
-    gates = _wide(input_gates, input_bias) + _wide(hidden_gates, hidden_bias)
+    gates = _plus(input_gates, input_bias) + _plus(hidden_gates, hidden_bias)
     let_in, forget, new, let_out = gates.chunk(4, dim=1)
     cy = forget.sigmoid_() * cx + let_in.sigmoid_() * new.tanh_()
     hy = let_out.sigmoid_() * cy.tanh()
@@ -39,11 +39,11 @@ def _lstm_cell_backward(
     has_bias: bool,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the gates, of the cell's old state, and of the bias."""
-    let_in, forget, new, let_out = _wide(gates).chunk(4, dim=1)
-    squashed = _wide(cy).tanh()
+    let_in, forget, new, let_out = wide(gates).chunk(4, dim=1)
+    squashed = wide(cy).tanh()
     if grad_hy is None:
         grad_hy = torch.zeros_like(cy)
-    grad_cell = _wide(grad_hy * let_out * (1 - squashed.square()), grad_cy)
+    grad_cell = _plus(grad_hy * let_out * (1 - squashed.square()), grad_cy)
     each_gate = (
         grad_cell * new * let_in * (1 - let_in),
         grad_cell * cx * forget * (1 - forget),
@@ -63,8 +63,8 @@ def _gru_cell(
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The hidden state, and what the backward needs."""
-    input_reset, input_update, input_new = _wide(input_gates, input_bias).chunk(3, dim=1)
-    hidden_reset, hidden_update, hidden_new = _wide(hidden_gates, hidden_bias).chunk(3, dim=1)
+    input_reset, input_update, input_new = _plus(input_gates, input_bias).chunk(3, dim=1)
+    hidden_reset, hidden_update, hidden_new = _plus(hidden_gates, hidden_bias).chunk(3, dim=1)
     reset = (input_reset + hidden_reset).sigmoid()
     update = (input_update + hidden_update).sigmoid()
     new = (input_new + reset * hidden_new).tanh()
@@ -75,7 +75,7 @@ def _gru_cell(
 @body("_thnn_fused_gru_cell_backward.default")
 def _gru_cell_backward(grad_hy: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
     """The gradients of both sets of gates, of the old state, and of both biases."""
-    reset, update, new, hx, hidden_new = _wide(saved).chunk(5, dim=1)
+    reset, update, new, hx, hidden_new = wide(saved).chunk(5, dim=1)
     grad_new = grad_hy * (1 - update) * (1 - new.square())
     grad_update = grad_hy * (hx - new) * update * (1 - update)
     grad_reset = grad_new * hidden_new * reset * (1 - reset)

@@ -5,14 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.emulator._torch.ops.rules import HALVES, body, formula
+from opstrata.emulator._torch.ops.rules import HALVES, body, formula, give_trait, wide, widen
 
 aten = torch.ops.aten
-
-
-def _wide(tensor: Any) -> Any:
-    """An optional tensor, in the dtype in which it is computed."""
-    return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
 def _narrow(tensor: Tensor | None, like: Tensor | None) -> Tensor | None:
@@ -28,32 +23,36 @@ def _check_same_dtype(x: Tensor, *parameters: Tensor | None) -> None:
 # Softmax.
 
 
-def _softmax_dtype(x: Tensor, half_to_float: bool) -> torch.dtype:
-    if half_to_float and x.dtype != torch.float16:
+give_trait("softmax", "_softmax _log_softmax")
+widen(HALVES, "_log_softmax")
+
+
+def _half_to_float(x: Tensor) -> Tensor:
+    if x.dtype != torch.float16:
         raise RuntimeError("conversion is supported for Half type only")
-    return torch.float32 if half_to_float else x.dtype
+    return x.float()
 
 
-@formula("_softmax", HALVES)
+@formula("_softmax")
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return x.float().softmax(dim).to(_softmax_dtype(x, half_to_float))
+    return _half_to_float(x).softmax(dim)
 
 
-@formula("_log_softmax", HALVES)
+@formula("_log_softmax")
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return x.float().log_softmax(dim).to(_softmax_dtype(x, half_to_float))
+    return _half_to_float(x).log_softmax(dim)
 
 
 @formula("_softmax_backward_data", (*HALVES, torch.float32))
 def _softmax_backward(grad: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
-    wide = aten._softmax_backward_data(grad.float(), out.float(), dim, torch.float32)
-    return wide.to(input_dtype)
+    exact = aten._softmax_backward_data(grad.float(), out.float(), dim, torch.float32)
+    return exact.to(input_dtype)
 
 
 @formula("_log_softmax_backward_data", (*HALVES, torch.float32))
 def _log_softmax_backward(grad: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
-    wide = aten._log_softmax_backward_data(grad.float(), out.float(), dim, torch.float32)
-    return wide.to(input_dtype)
+    exact = aten._log_softmax_backward_data(grad.float(), out.float(), dim, torch.float32)
+    return exact.to(input_dtype)
 
 
 # Layer norm.
@@ -64,7 +63,7 @@ def _layer_norm(
     x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     _check_same_dtype(x, weight, bias)
-    out, mean, rstd = torch.native_layer_norm(x.float(), shape, _wide(weight), _wide(bias), eps)
+    out, mean, rstd = torch.native_layer_norm(x.float(), shape, wide(weight), wide(bias), eps)
     return out.to(x.dtype), mean, rstd
 
 
@@ -74,7 +73,7 @@ def _layer_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     *saved, wanted = rest
     grads = aten.native_layer_norm_backward(
-        grad.float(), x.float(), shape, *map(_wide, saved), wanted
+        grad.float(), x.float(), shape, *map(wide, saved), wanted
     )
     return tuple(_narrow(each, x) for each in grads)
 
@@ -91,10 +90,10 @@ def _rms_norm(
     if list(x.shape[-len(shape) :]) != shape:
         raise RuntimeError(f"normalized_shape is {shape}, but the input's is {list(x.shape)}")
     _check_same_dtype(x, weight)
-    wide = _wide(x.contiguous())
-    eps = torch.finfo(wide.dtype).eps if eps is None else eps
-    rstd = wide.square().mean(list(range(-len(shape), 0)), keepdim=True).add_(eps).rsqrt_()
-    out = wide * rstd if weight is None else wide * rstd * weight
+    exact = wide(x.contiguous())
+    eps = torch.finfo(exact.dtype).eps if eps is None else eps
+    rstd = exact.square().mean(list(range(-len(shape), 0)), keepdim=True).add_(eps).rsqrt_()
+    out = exact * rstd if weight is None else exact * rstd * weight
     return out.to(x.dtype), rstd
 
 
@@ -107,7 +106,7 @@ def _rms_norm_backward(
     weight: Tensor | None,
     wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad, normed = _wide(grad.contiguous()), x.contiguous() * rstd
+    grad, normed = wide(grad.contiguous()), x.contiguous() * rstd
     grad_x = grad_weight = None
     if wanted[0]:
         weighted = grad if weight is None else grad * weight
@@ -133,9 +132,9 @@ def _batch_norm(
     eps: float,
 ) -> tuple[Tensor, ...]:
     """Out of training CUDA gives the running statistics, where the CPU gives none."""
-    mean, var = _wide(running_mean), _wide(running_var)
+    mean, var = wide(running_mean), wide(running_var)
     out, saved_mean, saved_rstd = torch.native_batch_norm(
-        _wide(x), _wide(weight), _wide(bias), mean, var, training, momentum, eps
+        wide(x), wide(weight), wide(bias), mean, var, training, momentum, eps
     )
     if not training:
         return out.to(x.dtype), mean.clone(), (var + eps).rsqrt()
@@ -166,6 +165,6 @@ def _batch_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     statistics, options = rest[:4], rest[4:7]
     grad_x, grad_weight, grad_bias = aten.native_batch_norm_backward(
-        grad.float(), x.float(), _wide(weight), *map(_wide, statistics), *options
+        grad.float(), x.float(), wide(weight), *map(wide, statistics), *options
     )
     return _narrow(grad_x, x), _narrow(grad_weight, weight), _narrow(grad_bias, weight)

@@ -15,6 +15,7 @@ use_kernel(
 use_kernel(
     "host", "copy_.default convolution.default _convolution.default convolution_backward.default"
 )
+use_kernel("host", "ldexp.Tensor ldexp.out ldexp_.default")
 
 give_trait("copy", "copy_.default")
 give_trait("fill", "fill_.Scalar zero_")
@@ -28,7 +29,7 @@ give_trait(
     "host_numbers",
     """add add_ sub sub_ rsub mul mul_ div div_ floor_divide floor_divide_ fmod fmod_ remainder
     remainder_ pow pow_ addcdiv addcdiv_ addcmul addcmul_ lerp lerp_ atan2 atan2_ copysign copysign_
-    heaviside heaviside_ hypot hypot_ xlogy xlogy_
+    heaviside heaviside_ hypot hypot_ xlogy xlogy_ ldexp ldexp_
     eq eq_ ne ne_ ge ge_ gt gt_ le le_ lt lt_ maximum minimum fmax fmin clamp clamp_ clamp_max
     clamp_max_ clamp_min clamp_min_ logical_and logical_or logical_xor
     bitwise_and bitwise_and_ bitwise_or bitwise_or_ bitwise_xor bitwise_xor_ bitwise_left_shift

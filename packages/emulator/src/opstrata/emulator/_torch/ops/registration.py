@@ -15,6 +15,7 @@ from opstrata.emulator._torch.ops import (  # noqa: F401
     flash_attention,
     integers,
     layers,
+    libraries,
     linear_algebra,
     normalization,
     numerics,
@@ -22,6 +23,7 @@ from opstrata.emulator._torch.ops import (  # noqa: F401
     products,
     scaled_products,
     spectra,
+    synced_norm,
 )
 from opstrata.emulator._torch.ops.rules import EVERY_DTYPE, RULES, Kernel, Rule
 
@@ -119,5 +121,8 @@ def _has_users_kernel(name: str) -> bool:
     namespace, _, op = name.partition("::")
     if f"{namespace}/{op}/CUDA" not in torch.library._impls:
         return False
-    torchs_own = getattr(sys.modules.get("torch._native.registry"), "_aten_override_libs", ())
+    registry = sys.modules.get("torch._native.registry")
+    if (namespace, op, "CUDA") in getattr(registry, "_override_libs", ()):
+        return False
+    torchs_own = getattr(registry, "_aten_override_libs", ())  # Its name up to torch 2.14.
     return namespace != "aten" or (op, "CUDA") not in torchs_own

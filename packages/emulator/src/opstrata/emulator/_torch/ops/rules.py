@@ -22,11 +22,13 @@ Trait = Literal[
     "host_tensors",  # Any of its tensors may be on the host.
     "host_numbers",  # One of no dimensions may, as in any op that is not aten's.
     "division",  # Its body runs only where its second argument has an integer zero.
+    "softmax",  # Its body runs only with its third argument, half_to_float.
     "product",  # It is not widened where the CPU sums in float32 anyway, and is faster.
     "scaled_sum",  # It is widened only for an alpha, or a number that must be rounded.
 ]
 
 HALVES = (torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 COMPLEX_HALF = (torch.complex32,)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 EVERY_DTYPE = tuple({each for each in vars(torch).values() if isinstance(each, torch.dtype)})
@@ -95,6 +97,11 @@ def refuse(dtypes: Iterable[torch.dtype], names: str) -> None:
 def widen(dtypes: Iterable[torch.dtype], names: str) -> None:
     for rule in rules_for(names):
         rule.widened.update(dtypes)
+
+
+def wide(tensor: Any) -> Any:
+    """For a body: a tensor, or None, in the dtype in which it is computed."""
+    return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
 def body(names: str, dtypes: Iterable[torch.dtype] = EVERY_DTYPE) -> Callable[[F], F]:
