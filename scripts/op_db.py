@@ -113,7 +113,7 @@ def comparable(results: Any) -> Any:
             return wide.abs().nan_to_num(most, most).copysign(wide)
         if tensor.is_floating_point():
             return tensor.cpu().double()
-        return tensor.cpu().cdouble() if tensor.is_complex() else tensor.cpu()
+        return tensor.to("cpu", torch.complex128) if tensor.is_complex() else tensor.cpu()
 
     return tree_map_only(torch.Tensor, convert, results)
 

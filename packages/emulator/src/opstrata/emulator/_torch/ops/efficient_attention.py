@@ -102,7 +102,7 @@ def _backward(
 
     queries, keys, values = map(split, operands, starts)
     grad_queries, grad_keys, grad_values = map(split, grads, starts)
-    for sequence, *rest, totals in zip(
+    for sequence, its_grads, its_grad_out, its_out, padded in zip(
         sequences_of(queries, keys, values, full_bias),
         sequences_of(grad_queries, grad_keys, grad_values, grad_bias),
         split(grad_out, cu_seqlens_q),
@@ -110,7 +110,8 @@ def _backward(
         logsumexp,
         strict=True,
     ):
-        attend_backward(attention, sequence, *rest, totals[:, : sequence.query.size(1)])
+        totals = padded[:, : sequence.query.size(1)]
+        attend_backward(attention, sequence, its_grads, its_grad_out, its_out, totals)
     if bias is not None and grad_bias is not None and grad_bias.shape != bias.shape:
         grad_bias = _padded_zeros(bias).copy_(grad_bias.sum_to_size(bias.shape))
     return *grads, grad_bias
@@ -219,10 +220,10 @@ def _cudnn_backward(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     operands = query, key, value
-    saved = out, logsumexp.flatten(2), philox_seed, philox_offset
+    saved = attn_bias, out, logsumexp.flatten(2), philox_seed, philox_offset
     wanted = [True, True, True, False]
     *grads, _ = _heads_first_backward(
-        grad_out, *operands, attn_bias, *saved, dropout_p, wanted, is_causal, scale=scale
+        grad_out, query, key, value, *saved, dropout_p, wanted, is_causal, scale=scale
     )
     return tuple(torch.empty_like(x).copy_(grad) for x, grad in zip(operands, grads, strict=True))
 

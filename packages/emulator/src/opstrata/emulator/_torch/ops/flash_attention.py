@@ -97,9 +97,11 @@ def _backward(
         grad_logsumexp = torch.zeros_like(logsumexp)
     operands, starts = (query, key, value), (cum_seq_q, cum_seq_k, cum_seq_k)
     grads = tuple(torch.zeros_like(each) for each in operands)
+    queries, keys, values = map(split, operands, starts)
+    grad_queries, grad_keys, grad_values = map(split, grads, starts)
     for arguments in zip(
-        sequences_of(*map(split, operands, starts)),
-        sequences_of(*map(split, grads, starts)),
+        sequences_of(queries, keys, values),
+        sequences_of(grad_queries, grad_keys, grad_values),
         split(grad_out, cum_seq_q),
         split(out, cum_seq_q),
         _split_logsumexp(logsumexp, cum_seq_q),

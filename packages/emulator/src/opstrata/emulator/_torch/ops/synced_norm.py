@@ -8,7 +8,8 @@ from opstrata.emulator._torch.ops.rules import body, formula, wide
 
 def _by_channel(x: Tensor) -> Tensor:
     """As [channels, elements]."""
-    return wide(x).transpose(0, 1).flatten(1)
+    exact: Tensor = wide(x)
+    return exact.transpose(0, 1).flatten(1)
 
 
 def _spread(of_each_channel: Tensor, x: Tensor) -> Tensor:
