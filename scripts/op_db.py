@@ -97,7 +97,8 @@ def describe(error: BaseException) -> str:
 def is_deterministic(op: Any, sample: Any) -> bool:
     """By whether it drew random numbers. op_db's wrappers put the generator's state back."""
     is_seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
-    if op.full_name in UNDEFINED or op.has_nondeterministic_output or is_seeded:
+    is_marked = getattr(op, "has_nondeterministic_output", False)
+    if op.full_name in UNDEFINED or is_marked or is_seeded:
         return False
     before = torch.cuda.get_rng_state()
     call(op, sample)

@@ -48,7 +48,7 @@ widen(
     _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa.default _upsample_bicubic2d_aa.out
     _upsample_bicubic2d_aa_backward multi_margin_loss multi_margin_loss_backward
     multilabel_margin_loss_forward multilabel_margin_loss_backward rrelu_with_noise
-    rrelu_with_noise_""",
+    rrelu_with_noise_ trace.default""",
 )
 widen(
     COMPLEX_HALF,
