@@ -9,7 +9,22 @@ import torch
 from opstrata.emulator._torch.binding import BODY_KEY, native
 
 # Importing a file of rules adds them to the table.
-from opstrata.emulator._torch.ops import numerics, placement  # noqa: F401
+from opstrata.emulator._torch.ops import (  # noqa: F401
+    dtypes,
+    efficient_attention,
+    flash_attention,
+    integers,
+    layers,
+    libraries,
+    linear_algebra,
+    normalization,
+    numerics,
+    placement,
+    products,
+    scaled_products,
+    spectra,
+    synced_norm,
+)
 from opstrata.emulator._torch.ops.rules import EVERY_DTYPE, RULES, Kernel, Rule
 
 # Each key of a kind of tensor that is not emulated, and the CPU's key for that kind.
@@ -63,8 +78,8 @@ def _register(name: str, key: str, kernel: Kernel, rule: Rule) -> None:
     if rule.body is not None:
         _register_body(name)
     qualified, _, overload = name.partition(".")
-    dtypes = map(_spelt, (rule.refused, rule.widened, rule.with_body))
-    words = qualified, overload, key, kernel, " ".join(rule.traits), *dtypes
+    spelt = map(_spelt, (rule.refused, rule.widened, rule.with_body))
+    words = qualified, overload, key, kernel, " ".join(rule.traits), *spelt
     _handles[name, key] = native().register_kernel(*(word.encode() for word in words))
 
 
@@ -76,10 +91,10 @@ def _register_body(name: str) -> torch.library.Library:
     return library  # The cache keeps it, and with it the registration.
 
 
-def _spelt(dtypes: set[torch.dtype]) -> str:
-    if len(dtypes) == len(EVERY_DTYPE):
+def _spelt(members: set[torch.dtype]) -> str:
+    if len(members) == len(EVERY_DTYPE):
         return "all"
-    return " ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return " ".join(str(dtype).removeprefix("torch.") for dtype in members)
 
 
 def _ops_with(key: str) -> set[str]:
@@ -106,5 +121,8 @@ def _has_users_kernel(name: str) -> bool:
     namespace, _, op = name.partition("::")
     if f"{namespace}/{op}/CUDA" not in torch.library._impls:
         return False
-    torchs_own = getattr(sys.modules.get("torch._native.registry"), "_aten_override_libs", ())
+    registry = sys.modules.get("torch._native.registry")
+    if (namespace, op, "CUDA") in getattr(registry, "_override_libs", ()):
+        return False
+    torchs_own = getattr(registry, "_aten_override_libs", ())  # Its name up to torch 2.14.
     return namespace != "aten" or (op, "CUDA") not in torchs_own
