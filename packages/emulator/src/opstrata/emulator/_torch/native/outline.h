@@ -2,6 +2,8 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/class_type.h>
+#include <ATen/core/function.h>
 
 #include "computing.h"
 #include "host_view.h"
@@ -39,20 +41,23 @@ class Outline {
     const c10::FunctionSchema& schema = op_.schema();
     if (schema.returns().empty()) return {};
     if (schema.returns().size() == 1 && is_written(schema.arguments()[0])) return {arguments_[0]};
-    Stack results;
-    try {
-      results = run_on_twins(c10::kMeta);
-    } catch (const std::exception&) {
-      // It has no meta kernel, or is called wrongly. Running it shows which.
-      clear_python_error();
-      results = run_on_twins(c10::kCPU);
-    }
+    Stack results = rule_.is_collective ? run_on_twins(c10::kCPU) : run_for_shapes();
     for (IValue& result : results)
       result = map_tensors(result, [this](const Tensor& twin) { return real(twin); });
     return results;
   }
 
  private:
+  Stack run_for_shapes() {
+    try {
+      return run_on_twins(c10::kMeta);
+    } catch (const std::exception&) {
+      // It has no meta kernel, or is called wrongly. Running it shows which.
+      clear_python_error();
+      return run_on_twins(c10::kCPU);
+    }
+  }
+
   Stack run_on_twins(c10::Device device) {
     twins_.clear();
     Stack stack;
@@ -105,6 +110,11 @@ class Outline {
   std::vector<std::pair<Tensor, Tensor>> twins_;  // Each argument, and what stands in for it.
 };
 
+// A collective's last result is c10d's Work, which goes on in a thread of gloo's.
+inline void wait_for_work(const IValue& work) {
+  work.toObjectRef().type()->getMethod("wait")({work});
+}
+
 // One op of a CUDA graph. It holds addresses and numbers, and keeps no tensor alive.
 class Step {
  public:
@@ -126,6 +136,7 @@ class Step {
     const OnDevice on_device(device_);
     Stack stack = arguments_;
     compute(op_, rule_, stack);
+    if (rule_.is_collective) wait_for_work(stack.back());
     std::size_t number = 0;
     for (const IValue& result : stack) {
       for_each_tensor(result, [&](const Tensor& value) {

@@ -44,6 +44,7 @@ struct Rule {
         is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
         waits(op.hasTag(at::Tag::data_dependent_output) ||
               op.hasTag(at::Tag::dynamic_output_shape)),
+        is_collective(has_word(traits, "collective")),
         is_copy(has_word(traits, "copy")),
         is_fill(has_word(traits, "fill")),
         is_indexing(has_word(traits, "indexing")),
@@ -53,7 +54,7 @@ struct Rule {
         takes_host_numbers(!has_word(traits, "no_host_numbers")) {}
 
   Dtypes refused, widened, with_body;
-  bool is_random, waits, is_copy, is_fill, is_indexing, is_scaled_sum, is_product;
+  bool is_random, waits, is_collective, is_copy, is_fill, is_indexing, is_scaled_sum, is_product;
   bool takes_host_tensors, takes_host_numbers;
 };
 

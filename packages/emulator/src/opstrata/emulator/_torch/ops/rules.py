@@ -13,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # "direct" runs it on the tensors themselves, which suits one that touches no element.
 Kernel = Literal["host", "direct", "unsupported", "allocate", "drop_storage", "record_stream"]
 Trait = Literal[
+    "collective",  # Its body is called in a capture too, and a replay waits for its work.
     "copy",  # It copies between devices.
     "fill",  # It fills a tensor, which for zeros needs no memory.
     "indexing",  # Its second argument is a list of indices, which may be on the host.
