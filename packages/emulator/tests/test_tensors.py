@@ -234,14 +234,9 @@ def test_opcheck_and_export_take_the_gpus_tensors():
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 
 
-@pytest.mark.parametrize(
-    "call",
-    [lambda: torch.distributed.init_process_group("nccl"), lambda: torch.cuda.utilization()],
-    ids=["nccl", "nvml"],
-)
-def test_what_needs_a_real_driver_is_unsupported(call):
+def test_what_needs_a_real_driver_is_unsupported():
     with pytest.raises(Unsupported, match="real GPU"):
-        call()
+        torch.cuda.utilization()
 
 
 def test_a_subclasss_own_code_sees_the_gpu():

@@ -22,7 +22,7 @@ from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 _NOT_IN_TORCH_CUDA = """current_blas_handle host_memory_stats list_gpu_processes
     memory_snapshot memory_summary power_draw temperature utilization"""
 _NOT_IN_BINDINGS = """_accelerator_getDeviceCapability _broadcast _broadcast_coalesced _gather
-    _nccl_version _scatter"""
+    _scatter"""
 # What manages a cache, a workspace or a clock that the emulator does not have.
 _IDLE_BINDINGS = """_accelerator_emptyCache _accelerator_emptyHostCache
     _accelerator_resetAccumulatedStats _cuda_clearCublasWorkspaces _cuda_emptyCache _cuda_init
