@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +78,7 @@ def test_blocks_with_the_same_preset_nest():
         ("preset = Preset(allow=['race'])", "at line 2: ValueError: .*KIND:KERNEL"),
         ("preset = Preset(absent=['a b'])", "a module is named as in"),
         ("preset = Preset(environment={'A': 1})", "only strings"),
+        ("preset = Preset(caches=['~/acme'])", "named by its variable"),
         ("Preset().op('_C', '(Tensor')(print)", "cannot parse the schema"),
         ("Preset().op('_C', '() -> ()', key='GPU')", "no dispatch key 'GPU'"),
     ],
@@ -111,3 +113,12 @@ def test_an_import_that_a_preset_would_answer_says_so(tmp_path, write, monkeypat
     assert "preset" not in str(caught.value)
     with emulate(preset="vllm"):
         importlib.import_module("vllm._C_stable_libtorch")
+
+
+def test_a_cache_is_the_emulators_own_even_if_the_user_has_named_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACME_CACHE", str(tmp_path))
+    with emulate(preset=Preset(caches=["ACME_CACHE"])):
+        inside = Path(os.environ["ACME_CACHE"])
+    assert inside.is_dir()
+    assert inside.parts[-2:] == ("emulator", "acme_cache")
+    assert os.environ["ACME_CACHE"] == str(tmp_path)

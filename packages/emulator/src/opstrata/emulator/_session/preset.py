@@ -31,6 +31,8 @@ class Preset:
         extensions: What to stand in for, as in `emulate`.
         absent: Modules that seem not to be installed, with those below them.
         environment: Defaults for environment variables. One that is already set is left alone.
+        caches: Environment variables that name a folder for what the project builds or tunes.
+            Each names one of the emulator's own, even if it is set, so that no real GPU uses that.
         allow: The faults that are known in the project, as in `emulate`.
 
     Raises:
@@ -49,11 +51,13 @@ class Preset:
         extensions: Iterable[str] = (),
         absent: Iterable[str] = (),
         environment: Mapping[str, str] | None = None,
+        caches: Iterable[str] = (),
         allow: Iterable[str] = (),
     ) -> None:
         self.extensions = as_tuple(extensions)
         self.absent = as_tuple(absent)
         self.environment = dict(environment or {})
+        self.caches = as_tuple(caches)
         self.allow = as_tuple(allow)
         self._bodies: list[OpBody] = []
         self._hooks: list[tuple[str, Callable[[ModuleType], object]]] = []
@@ -64,6 +68,9 @@ class Preset:
         for name, value in self.environment.items():
             if not isinstance(name, str) or not isinstance(value, str):
                 raise ValueError(f"the environment holds only strings; got {name!r}: {value!r}")
+        for name in self.caches:
+            if not isinstance(name, str) or not name.isidentifier():
+                raise ValueError(f"a cache is named by its variable, as ACME_CACHE; got {name!r}")
 
     def op(
         self, namespace: str, schema: str, key: str = "CUDA"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 
+from opstrata.emulator._base.cache import cache_folder
 from opstrata.emulator._base.imports import on_import
 from opstrata.emulator._base.patching import variables_set
 from opstrata.emulator._session.extension_ops import with_body
@@ -17,8 +18,9 @@ from opstrata.emulator._session.preset import Preset
 def applied(preset: Preset, extensions: Sequence[str]) -> Iterator[None]:
     """`extensions` are the user's own, whose answers replace the preset's."""
     defaults = {name: value for name, value in preset.environment.items() if name not in os.environ}
+    caches = {name: str(cache_folder(name.lower())) for name in preset.caches}
     with ExitStack() as stack:
-        stack.enter_context(variables_set(defaults))
+        stack.enter_context(variables_set(defaults | caches))
         for body in preset._bodies:
             stack.enter_context(with_body(body))
         stack.enter_context(standing_in([*preset.extensions, *extensions]))
