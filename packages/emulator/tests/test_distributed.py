@@ -83,7 +83,8 @@ def start_group(gpu, tmp_path):
         dist.init_process_group(backend, address, rank=0, world_size=1)
 
     yield start
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def test_two_ranks_exchange_tensors_eagerly_and_in_a_graph(python, write, tmp_path):

@@ -45,7 +45,8 @@ def _for_host_tensors(boxed_group: Any) -> Any:
     if host in group._device_types:
         return boxed_group
     backend = group._get_backend(torch.device("cuda"))
-    twin: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    unused_store = torch._C._distributed_c10d.HashStore()
+    twin: Any = dist.ProcessGroup(unused_store, group.rank(), group.size())
     twin._register_backend(host, dist.ProcessGroup.BackendType.GLOO, backend)
     return twin.boxed()
 
@@ -53,7 +54,8 @@ def _for_host_tensors(boxed_group: Any) -> Any:
 def _finished_work() -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    bindings: Any = torch._C._distributed_c10d
+    return bindings._create_work_from_future(future).boxed()
 
 
 if dist.is_available():

@@ -45,7 +45,7 @@ def nccl_patches() -> list[Patch]:
     patches: list[Patch] = [
         (c10d, "_new_process_group_helper", _with_gloo_for_nccl(c10d._new_process_group_helper)),
         # With `device_id`, torch would split NCCL's communicator to make each later group.
-        (c10d, "_get_split_source", lambda group: None),
+        (c10d, "_get_split_source", lambda *args, **kwargs: None),
     ]
     if not dist.is_nccl_available():
         patches += [

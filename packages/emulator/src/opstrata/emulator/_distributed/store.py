@@ -7,7 +7,7 @@ import importlib
 import socket
 from typing import Any
 
-import torch.distributed as dist
+import torch
 
 from opstrata.emulator._base.patching import Patch
 
@@ -28,4 +28,4 @@ def _tcp_store(*args: Any, **options: Any) -> Any:
         else:
             options["port"] = listener.getsockname()[1]
             options["master_listen_fd"] = listener.detach()
-    return dist.TCPStore(*args, **options)
+    return torch._C._distributed_c10d.TCPStore(*args, **options)

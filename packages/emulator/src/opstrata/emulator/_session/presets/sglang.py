@@ -130,7 +130,7 @@ def run_activation(
     if expert_ids is not None or name not in _ACTIVATIONS:
         raise unsupported(f"the sglang preset has only {', '.join(_ACTIVATIONS)}, on every row")
     gate, up = input.float().chunk(2, dim=-1)
-    result = _ACTIVATIONS[name](gate) * up
+    result: Tensor = _ACTIVATIONS[name](gate) * up
     if out is None:
         return result.to(input.dtype)
     return out.copy_(result.view(out.shape))
