@@ -163,7 +163,7 @@ def emulated(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def suites(session: nox.Session) -> None:
-    """Triton's, Liger's and vLLM's own tests on the emulator. See `nox -s suites -- --help`."""
+    """Others' tests and whole engines on the emulator. See `nox -s suites -- --help`."""
     install(session, ["platforms", "emulator"], extras=False)
     session.run("python", "scripts/outside_suites.py", *session.posargs)
 

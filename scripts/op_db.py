@@ -2,8 +2,7 @@
 
 torch's own test database, op_db, says which dtypes each op has on CUDA and on the CPU, and makes
 sample inputs. An op must run in the dtypes that CUDA has, give the CPU's values where both have the
-dtype, and be refused in those that only the CPU has. Its tests of the jiterator are counted apart:
-they are no ops of torch's, but strings of CUDA C++.
+dtype, and be refused in those that only the CPU has.
 
     python scripts/op_db.py [--samples N] [--backward] [--rounding] [OP ...]
 """
@@ -54,7 +53,6 @@ class Findings:
 
     on_cuda: int = 0
     only_on_cpu: int = 0
-    jiterator: int = 0
     not_run: dict[str, str] = field(default_factory=dict)
     not_refused: dict[str, str] = field(default_factory=dict)
     wrong: dict[str, str] = field(default_factory=dict)
@@ -192,9 +190,6 @@ def share_rounded_twice(op: Any, dtype: torch.dtype, count: int) -> float:
 
 def measure(op: Any, options: argparse.Namespace, findings: Findings) -> None:
     on_cuda = op.supported_dtypes("cuda")
-    if op.name.startswith("jiterator"):
-        findings.jiterator += len(on_cuda)
-        return
     for dtype in sorted(on_cuda | op.supported_dtypes("cpu"), key=str):
         pair = f"{op.full_name} {str(dtype).removeprefix('torch.')}"
         if dtype not in on_cuda:
@@ -256,7 +251,6 @@ def report(findings: Findings) -> bool:
     runs = print_share("run where CUDA has the dtype", findings.on_cuda, findings.not_run)
     refused = print_share("refused where it has not", findings.only_on_cpu, findings.not_refused)
     print(f"wrong values: {len(findings.wrong)}")
-    print(f"not counted: {findings.jiterator} pairs of the jiterator, which is unsupported")
     return runs >= LEAST_RUN and refused >= LEAST_REFUSED and not findings.wrong
 
 

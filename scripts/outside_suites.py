@@ -1,6 +1,6 @@
-"""Run Triton's, Liger's and vLLM's own tests, unedited, on an emulated H100, and count them.
+"""Run other projects' tests and whole engines, unedited, on an emulated H100, and count them.
 
-    nox -s suites -- [triton] [liger] [vllm] [--folder DIR]
+    nox -s suites -- [triton] [liger] [vllm] [op_db] [engines] [--folder DIR]
 
 A suite that is not in the folder is downloaded into it, and what it needs is installed with pip.
 The exit status is 1 if a suite passes less than its share of the tests that count. A test does not
@@ -32,15 +32,7 @@ VLLM_FILES = """attention/test_triton_decode_attention attention/test_triton_pre
     mamba/test_causal_conv1d core/test_vit_fp8_quant quantization/test_block_fp8
     quantization/test_triton_scaled_mm quantization/test_awq_triton moe/test_batched_moe
     moe/test_count_expert_num_tokens"""
-VLLM_EXTENSIONS = (
-    "vllm._C_stable_libtorch",
-    "vllm.vllm_flash_attn._vllm_fa2_C",
-    "torch.ops._moe_C",
-    "torch.ops._C.cutlass_scaled_mm_supports_fp8=False",
-    "torch.ops._C.cutlass_scaled_mm_supports_block_fp8=False",
-    "torch.ops._C.cutlass_scaled_mm_supports_fp4=False",
-    "torch.ops._C.cutlass_group_gemm_supported=False",
-)
+ENGINES_NEED = "cloudpickle einops nvidia-ml-py pillow psutil pydantic scipy transformers"
 
 
 @dataclass(frozen=True)
@@ -113,13 +105,30 @@ def vllm_suite(folder: Path) -> Suite:
         "vllm", "0.33.0", folder, VLLM_TARGET_DEVICE="empty", VLLM_VERSION_OVERRIDE="0.33.0"
     )
     install("uvloop", "-r", root / "requirements/common.txt")
-    arguments = ["--noconftest", "--first-cases=2"]
-    arguments += [f"--emulate-extension={name}" for name in VLLM_EXTENSIONS]
+    arguments = ["--noconftest", "--first-cases=2", "--emulate-preset=vllm"]
     arguments += [f"tests/kernels/{name}.py" for name in VLLM_FILES.split()]
     return Suite(root, arguments, [root], 0.9)
 
 
 SUITES = {"triton": triton_suite, "liger": liger_suite, "vllm": vllm_suite}
+
+
+def op_db_passes(folder: Path) -> bool:
+    install("expecttest", "pytest", "hypothesis")
+    return subprocess.call([sys.executable, str(SCRIPTS / "op_db.py")]) == 0
+
+
+def engines_pass(folder: Path) -> bool:
+    """Each engine is installed into a folder of its own, without its compiled dependencies."""
+    install(*ENGINES_NEED.split())
+    for engine in ("vllm", "sglang", "tokenspeed"):
+        if not (folder / f"{engine}-site").exists():
+            requirements = SCRIPTS / "engines" / f"{engine}-requirements.txt"
+            pip("install", "--no-deps", "--target", folder / f"{engine}-site", "-r", requirements)
+    return subprocess.call([sys.executable, str(SCRIPTS / "engines" / "run_all.py"), folder]) == 0
+
+
+CHECKS = {"op_db": op_db_passes, "engines": engines_pass}
 
 
 def run(suite: Suite, report: Path, workers: int, seconds: int) -> None:
@@ -177,9 +186,10 @@ def summarise(name: str, suite: Suite, report: Path) -> bool:
 
 
 def main() -> int:
+    every = [*SUITES, *CHECKS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="triton, liger, vllm; default: all"
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(every)}; default: all"
     )
     parser.add_argument(
         "--folder",
@@ -190,15 +200,17 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=1, help="some tests take over 10 GB each")
     parser.add_argument("--timeout", type=int, default=30, help="seconds for each test")
     given = parser.parse_args()
-    if unknown := set(given.suites) - SUITES.keys():
-        parser.error(f"there is no suite {min(unknown)}; choose from {', '.join(SUITES)}")
+    if unknown := set(given.suites) - set(every):
+        parser.error(f"there is no suite {min(unknown)}; choose from {', '.join(every)}")
     folder = given.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     install("pytest-timeout", "pytest-xdist")
-    suites = {name: SUITES[name](folder) for name in given.suites or SUITES}
+    chosen = given.suites or every
+    verdicts = [CHECKS[name](folder) for name in chosen if name in CHECKS]
+    suites = {name: SUITES[name](folder) for name in chosen if name in SUITES}
     for name, suite in suites.items():
         run(suite, folder / f"{name}.xml", given.workers, given.timeout)
-    verdicts = [summarise(name, suite, folder / f"{name}.xml") for name, suite in suites.items()]
+    verdicts += [summarise(name, suite, folder / f"{name}.xml") for name, suite in suites.items()]
     return 0 if all(verdicts) else 1
 
 

@@ -167,3 +167,14 @@ def test_it_starts_late_and_beside_a_real_gpu_puts_everything_back(write, python
     )
     status, output = python("script.py")
     assert status == 0, output
+
+
+def test_a_jiterators_kernel_is_built_for_the_host_unless_it_needs_cuda(gpu):
+    from torch.cuda.jiterator import _create_jit_fn
+
+    code = "template <typename T> T shifted(T x, T y, T by) { return x * y + by; }"
+    x = torch.arange(3, device="cuda")
+    found = _create_jit_fn(code, by=0.5)(x.half(), x[:, None])
+    assert (found.dtype, found[2].tolist()) == (torch.float16, [0.5, 2.5, 4.5])
+    with pytest.raises(Unsupported, match="jiterator"):
+        _create_jit_fn("template <typename T> T lane(T x) { return threadIdx.x; }")(x)

@@ -21,6 +21,6 @@ def cache_folder(part: str) -> Path:
 
 @functools.cache
 def _temporary(part: str) -> Path:
-    folder = tempfile.mkdtemp(prefix=f"opstrata-{part}-")
+    folder = tempfile.mkdtemp(prefix="opstrata-cache-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

@@ -14,7 +14,7 @@ import torch
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._runtime.session import current_runtime, unsupported
-from opstrata.emulator._torch import graphs, memory, streams
+from opstrata.emulator._torch import graphs, jiterator, memory, streams
 from opstrata.emulator._torch.properties import CUDA_VERSION, HIP_VERSION, properties
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 
@@ -22,7 +22,7 @@ from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 _NOT_IN_TORCH_CUDA = """current_blas_handle host_memory_stats list_gpu_processes
     memory_snapshot memory_summary power_draw temperature utilization"""
 _NOT_IN_BINDINGS = """_accelerator_getDeviceCapability _broadcast _broadcast_coalesced _gather
-    _nccl_version _scatter"""
+    _scatter"""
 # What manages a cache, a workspace or a clock that the emulator does not have.
 _IDLE_BINDINGS = """_accelerator_emptyCache _accelerator_emptyHostCache
     _accelerator_resetAccumulatedStats _cuda_clearCublasWorkspaces _cuda_emptyCache _cuda_init
@@ -83,6 +83,7 @@ def _bindings() -> dict[str, Callable[..., Any]]:
         "_cuda_get_sync_debug_mode": lambda: runtime().sync_debug_mode,
         "_cuda_set_sync_debug_mode": lambda mode: runtime().set_sync_debug_mode(mode),
         "_cuda_isCurrentStreamCapturing": graphs.is_capturing,
+        "_cuda_jiterator_compile_and_launch_kernel": jiterator.launch,
         "_cuda_memoryStats": memory.statistics,
         "_cuda_resetPeakMemoryStats": memory.reset_peak,
         "_cuda_getAllocatorBackend": lambda: "native",

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opstrata.emulator._base.cache import cache_folder
 from opstrata.emulator._runtime.session import unsupported
 from opstrata.emulator._session.preset import Preset
 from opstrata.emulator._torch.runtime import view_on_gpu
@@ -39,7 +38,8 @@ preset = Preset(
         ),
     ],
     absent=["deep_gemm", "flashinfer", "vllm.cumem_allocator", "vllm.third_party.deep_gemm"],
-    environment={"VLLM_CACHE_ROOT": str(cache_folder("vllm")), "VLLM_USE_FLASHINFER_SAMPLER": "0"},
+    caches=["VLLM_CACHE_ROOT"],
+    environment={"VLLM_USE_FLASHINFER_SAMPLER": "0"},
     # It stores a pivot, and other warps load it with no barrier between.
     allow=["missing_barrier:_topk_topp_kernel"],
 )
@@ -97,11 +97,12 @@ def _gated(activation: Callable[[Tensor], Tensor], result: Tensor, input: Tensor
     torch.mul(activation(gate), up, out=result.view(up.shape))
 
 
-for _name, _activation in {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu_and_mul": functional.silu,
     "gelu_and_mul": functional.gelu,
     "gelu_tanh_and_mul": functools.partial(functional.gelu, approximate="tanh"),
-}.items():
+}
+for _name, _activation in _ACTIVATIONS.items():
     _register = preset.op("_C", f"{_name}(Tensor! result, Tensor input) -> ()")
     _register(functools.partial(_gated, _activation))
 
