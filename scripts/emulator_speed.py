@@ -3,11 +3,12 @@
     python scripts/emulator_speed.py
 
 Each round times both, one after the other, and a kernel's figure is the median of its rounds'
-ratios. It then measures what a new specialisation costs, how time grows with the grid, and the
-memory that the checks take. All on one thread, in float16.
+ratios. It then measures what a new specialisation costs, how time grows with the grid, the memory
+that the checks take, and what a small torch op costs. All on one thread, in float16.
 """
 
 import argparse
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -112,6 +114,36 @@ def time_grids() -> None:
             print(f"{name:32}{', '.join(costs)}")
 
 
+def time_torch_ops() -> None:
+    print("\nA torch op on 8 elements, over the CPU's time:")
+    ops = {
+        "x + x": lambda x: x + x,
+        "x.mul_(1)": lambda x: x.mul_(1),
+        "x.sum()": lambda x: x.sum(),
+        "x.float()": lambda x: x.float(),
+        "x.view(2, 4)": lambda x: x.view(2, 4),
+        "torch.empty_like(x)": torch.empty_like,
+    }
+    with emulate():
+        tensors = [torch.ones(8, dtype=torch.float16, device=each) for each in ("cuda", "cpu")]
+        for name, op in ops.items():
+            timers = [timeit.Timer(functools.partial(op, tensor)) for tensor in tensors]
+            ratios = [timers[0].timeit(500) / timers[1].timeit(500) for _ in range(41)]
+            print(f"{name:32}{statistics.median(ratios):.2f}")
+
+
+def time_launches_beside_tensors() -> None:
+    print("\nA launch that reads a table of pointers, beside 5,000 tensors over beside none:")
+    with emulate():
+        launch, ratios = load_kernels().through_a_table(), []
+        for _ in range(9):
+            alone = min(timeit.repeat(launch, number=20))
+            others = [torch.ones(1, device="cuda") for _ in range(5000)]
+            ratios.append(min(timeit.repeat(launch, number=20)) / alone)
+            del others
+    print(f"{statistics.median(ratios):.2f}")
+
+
 def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -146,6 +178,8 @@ def main() -> None:
     compare_with_interpreter(given.rounds)
     time_specialisations()
     time_grids()
+    time_torch_ops()
+    time_launches_beside_tensors()
     measure_memory()
 
 

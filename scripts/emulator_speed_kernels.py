@@ -140,3 +140,14 @@ PATTERNS: dict[str, Callable[[int, torch.dtype], Case]] = {
     "a block for each program": functools.partial(in_place, interleaved=False),
     "programs take turns by element": functools.partial(in_place, interleaved=True),
 }
+
+
+@triton.jit
+def follow_pointer(table, out):
+    tl.store(out, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))
+
+
+def through_a_table():
+    out = torch.zeros(1, device="cuda")
+    table = torch.tensor([out.data_ptr()], device="cuda")
+    return lambda: follow_pointer[(1,)](table, out)

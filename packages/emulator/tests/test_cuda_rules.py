@@ -96,9 +96,6 @@ def test_ldexp_takes_integer_exponents():
     [
         lambda: torch._cslt_compress(ones(64, 64, dtype=torch.float16)),
         lambda: ones(2, dtype=E4M3).sort(),
-        lambda: torch.cuda.jiterator._create_jit_fn(
-            "template <typename T> T same(T x) { return x; }"
-        )(ones(2)),
     ],
 )
 def test_what_only_a_real_gpu_may_have_is_unsupported(call):

@@ -102,7 +102,7 @@ def forget_compiled() -> None:
     if not _compiled:
         return
     while _compiled:
-        torch._dynamo.reset_code(_compiled.pop())
+        torch._C._dynamo.eval_frame.reset_code(_compiled.pop())
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
     if utils := sys.modules.get("torch._inductor.utils"):

@@ -9,7 +9,7 @@ CUDA = 1  # torch's number for that type of device.
 
 
 def _device(device: Any) -> torch.device:
-    return torch.device("cuda", torch.cuda._get_device_index(device, optional=True))
+    return torch.device("cuda", torch.cuda._utils._get_device_index(device, optional=True))
 
 
 class Stream(torch.Stream):
@@ -20,7 +20,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
         if "stream_id" in known:
             return super().__new__(cls, **known)
-        stream = super().__new__(cls, _device(device), priority=priority)  # type: ignore[call-arg]
+        stream = super().__new__(cls, _device(device), priority=priority)
         stream.priority = priority
         return stream
 

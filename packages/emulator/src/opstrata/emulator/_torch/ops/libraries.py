@@ -1,11 +1,11 @@
-"""Keep torch from the libraries that are not emulated: cuDNN, MIOpen and NVRTC."""
+"""Keep torch from the libraries that are not emulated: cuDNN and MIOpen."""
 
 from typing import Any
 
 import torch
 
 from opstrata.emulator._base.patching import Patch
-from opstrata.emulator._torch.cuda import refusing, while_emulating
+from opstrata.emulator._torch.cuda import while_emulating
 from opstrata.emulator._torch.ops.rules import body
 
 
@@ -15,8 +15,4 @@ def _never(*arguments: Any) -> bool:
 
 
 def patches() -> list[Patch]:
-    jiterator = refusing("torch.cuda.jiterator, which compiles CUDA C++,")
-    return [
-        while_emulating(torch.backends.cudnn, "is_acceptable", _never),
-        while_emulating(torch._C, "_cuda_jiterator_compile_and_launch_kernel", jiterator),
-    ]
+    return [while_emulating(torch.backends.cudnn, "is_acceptable", _never)]
