@@ -150,8 +150,10 @@ def test_a_backward_pass_and_a_custom_op_can_be_captured():
     assert x.grad.tolist() == [6] * 4
 
 
-def test_an_events_time_comes_with_a_warning_that_it_is_no_gpus():
-    start, end = torch.cuda.Event(enable_timing=True), torch.Event(enable_timing=True)
+@pytest.mark.parametrize("end_is_cudas", [False, True])
+def test_an_events_time_comes_with_a_warning_that_it_is_no_gpus(end_is_cudas):
+    start = torch.cuda.Event(enable_timing=True)
+    end = (torch.cuda.Event if end_is_cudas else torch.Event)(enable_timing=True)
     start.record()
     end.record()
     end.synchronize()

@@ -11,7 +11,7 @@ import torch
 from launchers import add, add_reference, randn
 
 from opstrata.emulator import emulate
-from opstrata.verify import Failure, Report, Result, verify
+from opstrata.verify import Failure, Report, Result, _emulator, verify
 
 EXAMPLE = randn(4, 64), randn(4, 64) + 1
 
@@ -283,3 +283,36 @@ def test_a_case_may_name_the_sizes_of_an_example_whose_sizes_cannot_change():
 def test_a_triton_kernel_in_place_of_its_launcher_is_refused():
     with pytest.raises(ValueError, match="give the function that launches it"):
         verify(launchers.add_kernel, example=EXAMPLE)
+
+
+def test_a_function_gets_the_gpus_tensors_and_so_do_the_weights_that_it_holds():
+    weight, seen = randn(64), set()
+
+    def scaled(x):
+        seen.add((x.device.type, weight.device.type))
+        return x * weight
+
+    report = verify(scaled, example=(randn(4, 64),), reference=lambda x: x * weight, quick=True)
+    assert (report.ok, seen) == (True, {("cuda", "cuda")}), report
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_function_that_needs_the_cpus_tensors_is_judged_there(error):
+    def by_numpy(x):
+        return torch.from_numpy(x.detach().numpy() * 2 + error).contiguous()
+
+    report = verify(by_numpy, example=(randn(4, 64),), reference=lambda x: x * 2, quick=True)
+    assert report.ok == (not error), report
+    assert "numpy" not in str(report).replace("by_numpy", "")
+
+
+def test_with_no_compiler_a_function_in_plain_torch_is_still_verified(monkeypatch):
+    monkeypatch.setattr(_emulator, "can_emulate", lambda: False)
+    seen = set()
+
+    def doubled(x):
+        seen.add(x.device.type)
+        return x + x
+
+    report = verify(doubled, example=(randn(4, 64),), reference=lambda x: x * 2, case="plain")
+    assert (report.ok, seen) == (True, {"cpu"}), report

@@ -5,6 +5,7 @@ from opstrata.emulator._runtime.launching import work_done
 from opstrata.emulator._runtime.session import KernelRun, OverBudget, Session
 from opstrata.emulator._session.cross import TARGETS, BuiltLaunch, cross_compile
 from opstrata.emulator._session.probing import emulating, on_host, reporting
+from opstrata.emulator._torch.binding import built_device
 from opstrata.emulator._torch.events import NeedsValues
 from opstrata.emulator._torch.runtime import view_on_gpu
 from opstrata.emulator._triton.arguments import HostPointer
@@ -18,6 +19,7 @@ __all__ = [
     "NeedsValues",
     "OverBudget",
     "Session",
+    "built_device",
     "cross_compile",
     "emulating",
     "on_host",

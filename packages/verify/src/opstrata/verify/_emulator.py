@@ -1,5 +1,6 @@
 """What this package uses of the emulator. The two are released together."""
 
+import functools
 from importlib.util import find_spec
 
 import torch
@@ -11,6 +12,7 @@ from opstrata.emulator.internal import (
     KernelRun,
     OverBudget,
     Session,
+    built_device,
     emulating,
     on_host,
     reporting,
@@ -29,6 +31,7 @@ __all__ = [
     "KernelRun",
     "OverBudget",
     "Session",
+    "can_emulate",
     "emulating",
     "is_emulated_gpu",
     "is_real_gpu",
@@ -37,6 +40,16 @@ __all__ = [
     "view_on_gpu",
     "work_done",
 ]
+
+
+@functools.cache
+def can_emulate() -> bool:
+    """False on a machine that cannot build the emulated GPU, as for want of a C++ compiler."""
+    try:
+        built_device()
+    except BuildError:
+        return False
+    return True
 
 
 def is_emulated_gpu(device: torch.device) -> bool:

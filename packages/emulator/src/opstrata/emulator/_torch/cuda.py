@@ -156,6 +156,7 @@ def shared_patches() -> list[Patch]:
     run_backward = _on_calling_thread(torch.autograd.graph._engine_run_backward)
     patches += [
         (torch._C, "_has_cuda", True),
+        (cuda.MemPool, "__new__", staticmethod(refusing("torch.cuda.MemPool"))),
         (cuda, "_cudart", _Cudart()),
         (cuda.graphs, "_cuda_isCurrentStreamCapturing", graphs.is_capturing),
         (cuda.graphs, "_graph_pool_handle", graphs.new_pool),

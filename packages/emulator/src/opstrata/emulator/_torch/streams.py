@@ -59,6 +59,8 @@ class ExternalStream(Stream):
 class Event(torch.Event):
     """Stands in for `torch.cuda.Event`. Its clock is the host's."""
 
+    _timer: torch.Event  # Its twin, since torch times no event of a subclass.
+
     def __new__(
         cls,
         enable_timing: bool = False,
@@ -66,7 +68,16 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> Any:
-        return super().__new__(cls, torch.device("cuda"), enable_timing=enable_timing)
+        event = super().__new__(cls, torch.device("cuda"), enable_timing=enable_timing)
+        event._timer = torch.Event("cuda", enable_timing=enable_timing)
+        return event
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream)
+        self._timer.record(stream)
+
+    def elapsed_time(self, end_event: Any) -> float:
+        return self._timer.elapsed_time(getattr(end_event, "_timer", end_event))
 
     @property
     def cuda_event(self) -> int:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
@@ -14,16 +14,13 @@ from opstrata.emulator._runtime.session import Launch, Session, current_session,
 from opstrata.emulator._triton.arguments import Pointer, flatten
 from opstrata.emulator._triton.backend import laid_out
 
-if TYPE_CHECKING:
-    from opstrata.emulator._triton.compiled import EmulatedKernel
-
 _DESCRIPTOR_BYTES = 128
 
 
 class Launcher:
-    """For one compiled kernel, whose IR it lowers at the first launch."""
+    """For one `EmulatedKernel`, whose IR it lowers at the first launch."""
 
-    def __init__(self, compiled: "EmulatedKernel") -> None:
+    def __init__(self, compiled: Any) -> None:
         self._compiled = compiled
         self._facts = compiled.emulated_metadata
 

@@ -264,9 +264,10 @@ def usual_gpu() -> Platform:
 def _stand_in_for(
     subject: Subject, kernel: Kernel | None, signature: FormatSignature | None
 ) -> Platform | None:
+    if subject.function is not None:  # One in plain torch can be verified without.
+        return usual_gpu() if _emulator.can_emulate() else None
     if kernel is None:
-        needs_gpu = subject.function is not None or _is_only_for_cuda(subject.overload)
-        return usual_gpu() if needs_gpu else None
+        return usual_gpu() if _is_only_for_cuda(subject.overload) else None
     need = kernel.platform
     if need is None or "cpu" in need.kinds:
         return None

@@ -6,6 +6,7 @@ import torch
 
 from opstrata.verify._checks.target import making_tensors_on, threads
 from opstrata.verify._checks.trial import Trial
+from opstrata.verify._emulator import BuildError
 from opstrata.verify._errors import UsageError, in_a_line, unknown
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import ALL, Case
@@ -37,6 +38,8 @@ def run_job(job: Job, earlier: Sequence[Finished] = ()) -> Iterator[Event]:
                 yield from _run_variants(job, setup, list(earlier), kernel_threads)
         except Crashed as crash:
             yield crash.event
+        except BuildError as error:
+            yield Finished(0, "", skip_reason=str(error), is_unchecked=True)
 
 
 def _run_variants(

@@ -5,6 +5,7 @@ CUDA graph can capture them.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from opstrata.emulator._torch.runtime import view_on_gpu
 
 # These import vision models whatever is served, and those import torchvision.
 _VISION_WARMUPS = ("minimax_m3_msa_warmup", "qwen_vl_triton_warmup", "step5_dsa_warmup")
+_ESTIMATES_GRAPHS = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 _ATTENTION_IN_TRITON = ("TRITON_ATTN", "TRITON_MLA", "FLEX_ATTENTION", "TURBOQUANT")
 
 preset = Preset(
@@ -39,7 +41,7 @@ preset = Preset(
     ],
     absent=["deep_gemm", "flashinfer", "vllm.cumem_allocator", "vllm.third_party.deep_gemm"],
     caches=["VLLM_CACHE_ROOT"],
-    environment={"VLLM_USE_FLASHINFER_SAMPLER": "0"},
+    environment={"VLLM_USE_FLASHINFER_SAMPLER": "0", _ESTIMATES_GRAPHS: "0"},
     # It stores a pivot, and other warps load it with no barrier between.
     allow=["missing_barrier:_topk_topp_kernel"],
 )
@@ -53,6 +55,14 @@ def _choose_attention_in_triton(cuda: Any) -> None:
         return [each for each in every(*args, **kwargs) if each.name in _ATTENTION_IN_TRITON]
 
     cuda._get_backend_priorities = in_triton
+
+
+@preset.after_import("vllm.v1.worker.gpu.model_runner")
+@preset.after_import("vllm.v1.worker.gpu_model_runner")
+def _capture_graphs_once(runners: Any) -> None:
+    """vLLM first captures them to estimate their memory, even if told not to use the estimate."""
+    if os.environ[_ESTIMATES_GRAPHS] == "0":
+        runners.GPUModelRunner.profile_cudagraph_memory = lambda runner: 0
 
 
 def _require_unset(op: str, **arguments: object) -> None:
