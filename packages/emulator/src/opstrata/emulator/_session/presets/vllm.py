@@ -21,6 +21,8 @@ from opstrata.emulator._torch.runtime import view_on_gpu
 # These import vision models whatever is served, and those import torchvision.
 _VISION_WARMUPS = ("minimax_m3_msa_warmup", "qwen_vl_triton_warmup", "step5_dsa_warmup")
 _ESTIMATES_GRAPHS = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
+_A_DAY = str(24 * 3600)
+_LARGEST_GRAPH = 32  # In tokens.
 _ATTENTION_IN_TRITON = ("TRITON_ATTN", "TRITON_MLA", "FLEX_ATTENTION", "TURBOQUANT")
 
 preset = Preset(
@@ -41,7 +43,12 @@ preset = Preset(
     ],
     absent=["deep_gemm", "flashinfer", "vllm.cumem_allocator", "vllm.third_party.deep_gemm"],
     caches=["VLLM_CACHE_ROOT"],
-    environment={"VLLM_USE_FLASHINFER_SAMPLER": "0", _ESTIMATES_GRAPHS: "0"},
+    environment={
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_ENGINE_READY_TIMEOUT_S": _A_DAY,
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": _A_DAY,
+        _ESTIMATES_GRAPHS: "0",
+    },
     # It stores a pivot, and other warps load it with no barrier between.
     allow=["missing_barrier:_topk_topp_kernel"],
 )
@@ -63,6 +70,21 @@ def _capture_graphs_once(runners: Any) -> None:
     """vLLM first captures them to estimate their memory, even if told not to use the estimate."""
     if os.environ[_ESTIMATES_GRAPHS] == "0":
         runners.GPUModelRunner.profile_cudagraph_memory = lambda runner: 0
+
+
+@preset.after_import("vllm.config.vllm")
+def _capture_small_graphs_by_default(configs: Any) -> None:
+    """The model is warmed up at each size, and vLLM's own 51 sizes, up to 512, take minutes."""
+    set_sizes = configs.VllmConfig._set_cudagraph_sizes
+
+    def set_small_sizes(config: Any) -> None:
+        chosen = config.compilation_config
+        if chosen.max_cudagraph_capture_size is None and chosen.cudagraph_capture_sizes is None:
+            if 2 * config.scheduler_config.max_num_seqs > _LARGEST_GRAPH:
+                chosen.max_cudagraph_capture_size = _LARGEST_GRAPH
+        set_sizes(config)
+
+    configs.VllmConfig._set_cudagraph_sizes = set_small_sizes
 
 
 def _require_unset(op: str, **arguments: object) -> None:
