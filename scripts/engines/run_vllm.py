@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 from models import Tokens, right_tokens
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 _SYSTEM_PROMPT = list(range(20, 57))  # Over two of the cache's blocks, which requests then share.
@@ -59,9 +59,10 @@ def main() -> int:
     parser.add_argument("--eager", action="store_true", help="with no compiler and no CUDA graphs")
     parser.add_argument("--speed", action="store_true", help="also time a token, at batch 1")
     given = parser.parse_args()
+    is_gemma = AutoConfig.from_pretrained(given.model).model_type.startswith("gemma")
     engine = LLM(
         given.model,
-        dtype="float16",
+        dtype="float32" if is_gemma else "float16",  # vLLM refuses float16 for Gemma.
         enforce_eager=given.eager,
         max_model_len=128,
         max_num_seqs=4,

@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -124,20 +126,21 @@ def test_the_command_hears_from_every_descendant_and_each_has_the_preset(tmp_pat
                 kernels.summed(8)
                 sys.exit()
             os.wait()
-            os.chdir("temporary")
+            os.chdir(os.environ["TMPDIR"])
             child = multiprocessing.get_context("forkserver").Process(target=spawned)
             child.start()
             child.join()
         """,
     )
-    (tmp_path / "temporary").mkdir()
     options = ["--strict", "--preset", "acme.py", "--report", "report.json"]
-    script, temporary = tmp_path / "script.py", tmp_path / "temporary"
-    status, output = python("-m", "opstrata.emulator", *options, script, TMPDIR=str(temporary))
+    script = tmp_path / "script.py"
+    # Not under tmp_path, which can be too long for the fork server's socket.
+    with tempfile.TemporaryDirectory() as temporary:
+        status, output = python("-m", "opstrata.emulator", *options, script, TMPDIR=temporary)
+        assert not list(Path(temporary).glob("opstrata*"))
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, report["launches"]) == (1, {"total": 3}), output
     for words in ("KernelFault: out of", "allowed fault: undefined", "Unsupported: acme_cuda.rope"):
         assert output.count(words) == 1, output
     assert [len(report[name]) for name in ("faults", "allowed_faults", "unsupported")] == [1, 1, 1]
     assert "Traceback" not in output
-    assert not list(temporary.glob("opstrata*"))
