@@ -63,9 +63,10 @@ SYNCS = {
     "equal": lambda x: torch.equal(x, x),
     "as a size": lambda x: x[: x.sum().long()],
     "from the host": lambda x: torch.tensor([1.0, 2.0], device="cuda"),
-    "a number into an element": lambda x: x.__setitem__(0, 1.0),
     "list index": lambda x: x[[0, 1]],
 }
+if torch.__version__ < "2.14":  # Some later releases fill the element on the GPU.
+    SYNCS["a number into an element"] = lambda x: x.__setitem__(0, 1.0)
 
 
 @pytest.mark.parametrize("name", [*SYNCS, "synchronize"])

@@ -26,7 +26,7 @@ def is_capturing() -> bool:
 class CUDAGraph:
     """Work that is captured once and replayed."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, **options: Any) -> None:
         self._capture: Capture | None = None
         self._running: tuple[int, int] | None = None  # The capture's number, and its stream.
         self._pool = new_pool()

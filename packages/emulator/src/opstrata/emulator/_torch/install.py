@@ -22,6 +22,15 @@ _ENDED = (
 )
 
 
+def _refuse_to_start() -> None:
+    raise RuntimeError("there is no GPU here outside an emulate() block")
+
+
+# A CUDA build looks for its driver only once, and a block has used that up. So this stands among
+# the calls that torch makes when CUDA starts, with an empty traceback.
+_NO_GPU: tuple[Any, list[str]] = _refuse_to_start, []
+
+
 def has_real_gpu() -> bool:
     """To be asked before the emulation starts."""
     return torch.cuda.is_available()
@@ -66,6 +75,8 @@ def _in_place_of_cuda(is_beside_real_gpu: bool) -> Iterator[None]:
             registration.unregister_kernels()
         native().exchange_attention_choice()
         native().restore_cuda(is_beside_real_gpu)
+        if not is_beside_real_gpu and _NO_GPU not in torch.cuda._queued_calls:
+            torch.cuda._queued_calls.insert(0, _NO_GPU)
 
 
 @contextmanager

@@ -99,6 +99,7 @@ struct AddressSpace {
   // The arguments' views. After them come whole allocations, for the pointers that a kernel makes
   // out of integers. Each is added when it is first met.
   std::deque<View> views;
+  std::vector<View*> views_by_tag;  // The same, since each access looks one up.
   std::map<Address, View*> whole_views;
   Finder find = nullptr;
 
@@ -119,7 +120,7 @@ struct AddressSpace {
   View* view_of(Pointer pointer) {
     const Pointer tag = pointer >> kTagShift;
     if (tag == 0) return view_around(address_of(pointer));
-    return tag <= views.size() ? &views[tag - 1] : nullptr;
+    return tag <= views_by_tag.size() ? views_by_tag[tag - 1] : nullptr;
   }
 };
 

@@ -82,6 +82,7 @@ void AddressSpace::add(const Index* encoded) {
   for (Index count = reader.next(); count > 0; --count) {
     View& view = views.emplace_back();
     view.number = views.size() - 1;
+    views_by_tag.push_back(&view);
     view.allocation = &allocations[reader.next()];
     view.extents.resize(reader.next());
     for (Extent& extent : view.extents) {
