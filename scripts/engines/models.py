@@ -32,6 +32,7 @@ FAMILIES = {
     ),
 }
 _NEAR_TIE = 0.05  # Between logits. Half precision may decide it either way.
+_NEAR_TIE_OF_EXPERTS = 0.01  # In float16 these models' routers are typically off by 0.004.
 
 
 def tiny_model(family: str, folder: Path) -> Path:
@@ -44,12 +45,24 @@ def tiny_model(family: str, folder: Path) -> Path:
 
 
 def right_tokens(model: str | Path, prompts: Tokens, answers: Tokens) -> tuple[int, int]:
-    """How many tokens are transformers' greedy choice on the CPU, and how many there are."""
+    """How many tokens are transformers' greedy choice on the CPU, and how many were judged.
+
+    A token is not judged if its choice of experts is a near tie, since either choice is right.
+    """
     stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    right = 0
+    experts = getattr(stock.config, "num_experts_per_tok", 0)
+    options = {"output_router_logits": True} if experts else {}
+    right = judged = 0
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.no_grad():
-            logits = stock(torch.tensor([[*prompt, *answer]])).logits[0, len(prompt) - 1 : -1]
+            output = stock(torch.tensor([[*prompt, *answer]]), **options)
+        positions = slice(len(prompt) - 1, -1)
+        is_judged = torch.ones(len(answer), dtype=torch.bool)
+        for scores in output.router_logits if experts else ():
+            best = scores[positions].topk(experts + 1).values
+            is_judged &= best[:, -2] - best[:, -1] > _NEAR_TIE_OF_EXPERTS
+        logits = output.logits[0, positions]
         chosen = logits[range(len(answer)), list(answer)]
-        right += int((logits.amax(1) - chosen < _NEAR_TIE).sum())
-    return right, sum(map(len, answers))
+        right += int((logits.amax(1) - chosen < _NEAR_TIE)[is_judged].sum())
+        judged += int(is_judged.sum())
+    return right, judged
