@@ -69,6 +69,49 @@ def test_threads_and_exit_handlers_have_the_gpu_and_what_they_find_counts(tmp_pa
         assert report[name] == [{**sample[name][0], "file": str(tmp_path / "kernels.py")}]
 
 
+@pytest.mark.parametrize(
+    ("ending", "words"), [("os._exit(0)", ""), ("sys.exit('no model')", "no model\n")]
+)
+def test_a_swallowed_fault_is_reported_however_the_program_exits(
+    tmp_path, python, write, ending, words
+):
+    write(
+        "script.py",
+        f"""
+        import contextlib, os, pickle, sys, kernels
+
+        with contextlib.suppress(Exception):
+            kernels.summed(5)
+        pickle.dumps(os._exit)
+        {ending}
+        """,
+    )
+    status, output = python(*COMMAND, "--report", "report.json", "script.py")
+    assert (status, f"{words}KernelFault: out of bounds" in output) == (1, True), output
+    assert "Traceback" not in output
+    assert len(json.loads((tmp_path / "report.json").read_text())["faults"]) == 1
+
+
+@pytest.mark.parametrize("program", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=" ".join)
+def test_the_program_is_run_as_python_runs_it(tmp_path, python, write, program):
+    (tmp_path / "app").mkdir()
+    write(
+        "app/__main__.py",
+        """
+        import atexit, inspect, os, pickle, sys
+
+        class State: ...
+
+        atexit.register(lambda: print(pickle.dumps(State())))
+        os.chdir("..")
+        print(__file__, __package__, sys.argv, sys.path[0], inspect.getsource(State))
+        sys.exit(3)
+        """,
+    )
+    expected = python(*program, "-x")
+    assert (expected[0], python(*COMMAND, *program, "-x")) == (3, expected)
+
+
 def test_the_report_keeps_to_version_1(tmp_path):
     sample = json.loads(SAMPLE.read_text())
     news = News.from_json({**sample, "fatal_gaps": [], "hints": []})
@@ -99,7 +142,9 @@ def test_bad_options_are_refused_before_the_program_runs(
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name
+)
 def test_a_signal_stops_a_kernel_that_would_run_for_hours_and_is_reported(tmp_path, write, number):
     write(
         "script.py",
@@ -121,7 +166,11 @@ def test_a_signal_stops_a_kernel_that_would_run_for_hours_and_is_reported(tmp_pa
     )
     command = [sys.executable, *COMMAND, "--report", "report.json", "script.py"]
     with subprocess.Popen(
-        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        command,
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # A background job ignores some.
     ) as child:
         try:
             assert child.stdout.readline() == b"started\n"

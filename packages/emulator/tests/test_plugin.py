@@ -149,3 +149,10 @@ def test_the_summary_shows_what_was_allowed_or_expected_to_fail(python, write):
 def test_the_other_options_need_a_gpu(python, option):
     status, output = python("-m", "pytest", "-p", "opstrata.emulator.pytest_plugin", option)
     assert (status, "need --emulate-gpu" in output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_the_report_is_written_when_a_watchdog_ends_the_run(tmp_path, python, write):
+    write("test_suite.py", "import os, kernels\ndef test_hangs(): kernels.summed(8); os._exit(9)")
+    status, output = python(*PYTEST, "--emulate-report=report.json")
+    assert status == 9, output
+    assert json.loads((tmp_path / "report.json").read_text())["launches"] == {"total": 1}

@@ -1,12 +1,8 @@
 """Run a Python program on an emulated GPU: `python -m opstrata.emulator --gpu h100 script.py`."""
 
 import argparse
-import atexit
 import os
-import runpy
 import sys
-import threading
-import traceback
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,9 +10,11 @@ from opstrata.emulator._base.findings import KernelFault, Unsupported, finding_o
 from opstrata.emulator._runtime.news import Gap, News
 from opstrata.emulator._runtime.session import Session
 from opstrata.emulator._session.blame import gap_behind
+from opstrata.emulator._session.endings import before_immediate_exit, before_termination
 from opstrata.emulator._session.options import Options, find_platform
 from opstrata.emulator._session.process import process_wide, record_ending
-from opstrata.emulator._session.report import ReportFile, before_termination
+from opstrata.emulator._session.program import finish_as_python_would, print_traceback, run_as_main
+from opstrata.emulator._session.report import ReportFile
 
 _UNSUPPORTED = 77  # What test harnesses take for "skipped".
 
@@ -64,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> object:
+def main() -> int:
     """Returns the exit status."""
     parser = _parser()
     given = parser.parse_args()
@@ -99,19 +97,23 @@ class _Command:
         self._process = os.getpid()
         self._ending: BaseException | None = None  # What the program's main thread raised.
 
-    def run(self, program: str, is_module: bool) -> object:
+    def run(self, program: str, is_module: bool) -> int:
         """Returns the exit status."""
-        with nullcontext() if self._report is None else before_termination(self._conclude):
+        on_signal = nullcontext() if self._report is None else before_termination(self._conclude)
+        with on_signal, before_immediate_exit(self._exit_at_once):
             try:
-                _run(program, is_module)
+                run_as_main(program, is_module)
             except BaseException as error:
                 self._ending = error
             if os.getpid() != self._process:
                 return self._leave_forked_child()
             if isinstance(self._ending, Exception):
-                _print_traceback(self._ending)
+                print_traceback(self._ending)
+            elif isinstance(self._ending, SystemExit):
+                if not isinstance(self._ending.code, int | None):
+                    print(self._ending.code, file=sys.stderr)
             try:
-                _finish_as_python_would()
+                finish_as_python_would()
             finally:
                 status = self._conclude()
         if self._ending is not None and not isinstance(self._ending, Exception | SystemExit):
@@ -125,7 +127,11 @@ class _Command:
             raise self._ending
         return 0
 
-    def _conclude(self) -> object:
+    def _exit_at_once(self, status: int) -> int:
+        self._ending = SystemExit(status)
+        return self._conclude()
+
+    def _conclude(self) -> int:
         """Print what was found and write the report. Returns the exit status."""
         news, ending = self._session.take_news(), self._ending
         # One from the program's own block, or from a process of its own, was not recorded here.
@@ -144,12 +150,12 @@ class _Command:
         return status
 
 
-def _status(news: News, ending: BaseException | None) -> object:
+def _status(news: News, ending: BaseException | None) -> int:
     if news.faults:
         return 1
     if isinstance(ending, SystemExit):
-        if ending.code:
-            return ending.code
+        if ending.code not in (None, 0):
+            return ending.code if isinstance(ending.code, int) else 1
     elif ending is not None:
         return 1 if gap_behind(ending, news) is None else _UNSUPPORTED
     return _UNSUPPORTED if news.gaps else 0
@@ -166,32 +172,5 @@ def _print_last_words(news: News, ending: BaseException | None, has_failed: bool
         print(line, file=sys.stderr, flush=True)
 
 
-def _print_traceback(error: BaseException) -> None:
-    """From the program's first frame on, as Python would show it."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
-    while frames is not None and frames.tb_frame.f_globals is vars(runpy):
-        frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)
-
-
-def _finish_as_python_would() -> None:
-    """Wait for the program's threads and run its exit handlers, while they still have the GPU.
-
-    Python does both only once the exit status is settled, and has no public name for either.
-    """
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-
-
-def _run(program: str, is_module: bool) -> None:
-    if is_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(Path(program).resolve().parent)  # As `python script.py` has it.
-        runpy.run_path(program, run_name="__main__")
-
-
 if __name__ == "__main__":
-    sys.exit(main())  # type: ignore[arg-type]
+    sys.exit(main())

@@ -14,9 +14,10 @@ from opstrata.emulator._base.findings import Hazard, KernelFault, finding_of
 from opstrata.emulator._runtime.news import News
 from opstrata.emulator._runtime.session import Session
 from opstrata.emulator._session.blame import gap_behind
+from opstrata.emulator._session.endings import before_immediate_exit, before_termination
 from opstrata.emulator._session.options import Options, find_platform
 from opstrata.emulator._session.process import process_wide
-from opstrata.emulator._session.report import ReportFile, before_termination
+from opstrata.emulator._session.report import ReportFile
 from opstrata.emulator._session.suite_summary import SuiteSummary
 
 __all__: list[str] = []
@@ -106,6 +107,7 @@ def _start(config: pytest.Config, given: Any) -> None:
     config.pluginmanager.register(emulation)
     if report is not None:
         stack.enter_context(before_termination(emulation.write_report))
+        stack.enter_context(before_immediate_exit(emulation.exit_at_once))
         stack.callback(emulation.write_report)  # For a run that ends before its tests begin.
 
 
@@ -213,6 +215,11 @@ class _Emulation:
         finally:
             self._report = None
         return True
+
+    def exit_at_once(self, status: int) -> int:
+        """That is how a watchdog, such as pytest-timeout's thread, ends a run."""
+        self.write_report()
+        return status
 
     def _gather_outside_tests(self) -> None:
         self._outside_tests.add(self._session.take_news())

@@ -4,12 +4,10 @@ import json
 import os
 import platform
 import shutil
-import signal
 import sys
 import tempfile
-import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from importlib import metadata
@@ -17,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opstrata.emulator._runtime.news import News
-from opstrata.emulator._session.family import remove_folders
 
 if TYPE_CHECKING:
     from opstrata.platforms import Platform
@@ -123,34 +120,3 @@ def _installed(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:  # It may run from a checkout.
         return None
-
-
-@contextmanager
-def before_termination(last_act: Callable[[], object]) -> Iterator[None]:
-    """Within the block, a SIGTERM that nothing else handles calls this, and then kills as usual."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-
-    owner = os.getpid()
-
-    def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            if os.getpid() == owner:  # A forked child's own handler may pass the signal on to this.
-                last_act()
-                remove_folders()
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-
-    def restore() -> None:
-        if signal.getsignal(signal.SIGTERM) is terminate:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    signal.signal(signal.SIGTERM, terminate)
-    os.register_at_fork(after_in_child=restore)
-    try:
-        yield
-    finally:
-        restore()
