@@ -122,3 +122,12 @@ def test_a_cache_is_the_emulators_own_even_if_the_user_has_named_one(monkeypatch
     assert inside.is_dir()
     assert inside.parts[-2:] == ("emulator", "acme_cache")
     assert os.environ["ACME_CACHE"] == str(tmp_path)
+
+
+def test_a_program_may_have_a_stub_of_a_package_that_a_preset_looks_for(python):
+    code = (
+        "import sys, types; sys.modules['torchvision'] = types.ModuleType('torchvision')\n"
+        "from opstrata.emulator import emulate\n"
+        "with emulate(): print('started')"
+    )
+    assert python("-c", code) == (0, "started\n")

@@ -5,26 +5,23 @@ experts run its Triton kernels. The bodies read no value on the host, so that a 
 capture them.
 """
 
-import functools
-from importlib.util import find_spec
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._runtime.session import unsupported
 from opstrata.emulator._session.preset import Preset
-from opstrata.emulator._torch.runtime import view_on_gpu
+from opstrata.emulator._session.preset_parts import (
+    ACTIVATIONS,
+    align_to_blocks,
+    can_import,
+    weak_ref_tensor,
+)
 
-_LACKS_TORCHVISION = find_spec("torchvision") is None
+_LACKS_TORCHVISION = not can_import("torchvision")
 _GRAPHS = "sglang.srt.model_executor.runner_backend_utils"
-_ACTIVATIONS: dict[str, Any] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 
 preset = Preset(
     extensions=[
@@ -114,10 +111,6 @@ def _fill_activation(activation: Any) -> None:
 # The bodies.
 
 
-def weak_ref_tensor(x: Tensor) -> Tensor:
-    return view_on_gpu(x, x.device.index)
-
-
 def run_activation(
     name: str,
     input: Tensor,
@@ -127,10 +120,10 @@ def run_activation(
     **filter_options: Any,
 ) -> Tensor:
     """The activation of each row's first half, times its second. `expert_ids` would skip rows."""
-    if expert_ids is not None or name not in _ACTIVATIONS:
-        raise unsupported(f"the sglang preset has only {', '.join(_ACTIVATIONS)}, on every row")
+    if expert_ids is not None or name not in ACTIVATIONS:
+        raise unsupported(f"the sglang preset has only {', '.join(ACTIVATIONS)}, on every row")
     gate, up = input.float().chunk(2, dim=-1)
-    result: Tensor = _ACTIVATIONS[name](gate) * up
+    result = ACTIVATIONS[name](gate) * up
     if out is None:
         return result.to(input.dtype)
     return out.copy_(result.view(out.shape))
@@ -147,24 +140,10 @@ def moe_align_block_size(
     pad_slots: bool = False,
     ignore_invalid_expert: bool = False,
 ) -> None:
-    """Sort the choices by expert, and pad each expert's to whole blocks.
-
-    The first bucket is for expert -1, which marks a choice that is to be skipped.
-    """
+    """The first bucket is for expert -1, which marks a choice that is to be skipped."""
     if ignore_invalid_expert:
         raise unsupported("the sglang preset's moe_align_block_size has no ignore_invalid_expert")
-    buckets, choices = (chosen.flatten().long() + 1).sort(stable=True)
-    counts = buckets.new_zeros(bucket_count).index_add_(0, buckets, torch.ones_like(buckets))
-    padding = -counts % block
-    padding_before = padding.cumsum(0) - padding
-    places = torch.arange(len(choices), device=chosen.device) + padding_before[buckets]
-    slots.fill_(len(choices)).index_copy_(0, places, choices.to(slots.dtype))
-
-    ends = (counts + padding).cumsum(0)
-    starts = torch.arange(len(block_experts), device=chosen.device) * block
-    owners = torch.searchsorted(ends, starts, right=True)
-    block_experts.copy_(torch.where(owners < bucket_count, owners - 1, -1))
-    slots_used.copy_(ends[-1:])
+    align_to_blocks(chosen, range(-1, bucket_count - 1), block, slots, block_experts, slots_used)
 
 
 def moe_sum_reduce(input: Tensor, output: Tensor, routed_scaling_factor: float) -> None:

@@ -7,15 +7,19 @@ CUDA graph can capture them.
 import functools
 import os
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opstrata.emulator._runtime.session import unsupported
 from opstrata.emulator._session.preset import Preset
+from opstrata.emulator._session.preset_parts import (
+    ACTIVATIONS,
+    align_to_blocks,
+    can_import,
+    weak_ref_tensor,
+)
 from opstrata.emulator._torch.runtime import view_on_gpu
 
 # These import vision models whatever is served, and those import torchvision.
@@ -38,7 +42,7 @@ preset = Preset(
         *(
             f"vllm.model_executor.warmup.{name}.{name}=None"
             for name in _VISION_WARMUPS
-            if find_spec("torchvision") is None
+            if not can_import("torchvision")
         ),
     ],
     absent=["deep_gemm", "flashinfer", "vllm.cumem_allocator", "vllm.third_party.deep_gemm"],
@@ -101,9 +105,7 @@ def get_cuda_view_from_cpu_tensor(host: Tensor) -> Tensor:
     return view_on_gpu(host if host.is_pinned() else host.pin_memory())
 
 
-@preset.op("_C", "(Tensor x) -> Tensor")
-def weak_ref_tensor(x: Tensor) -> Tensor:
-    return view_on_gpu(x, x.device.index)
+preset.op("_C", "(Tensor x) -> Tensor")(weak_ref_tensor)
 
 
 # A dense model.
@@ -129,13 +131,8 @@ def _gated(activation: Callable[[Tensor], Tensor], result: Tensor, input: Tensor
     torch.mul(activation(gate), up, out=result.view(up.shape))
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu_and_mul": functional.silu,
-    "gelu_and_mul": functional.gelu,
-    "gelu_tanh_and_mul": functools.partial(functional.gelu, approximate="tanh"),
-}
-for _name, _activation in _ACTIVATIONS.items():
-    _register = preset.op("_C", f"{_name}(Tensor! result, Tensor input) -> ()")
+for _name, _activation in ACTIVATIONS.items():
+    _register = preset.op("_C", f"{_name}_and_mul(Tensor! result, Tensor input) -> ()")
     _register(functools.partial(_gated, _activation))
 
 
@@ -253,26 +250,8 @@ def moe_align_block_size(
     expert_map: Tensor | None,
     scatter_idx: Tensor | None,
 ) -> None:
-    """Sort the choices by expert, and pad each expert's to whole blocks."""
     _require_unset("moe_align_block_size", expert_map=expert_map, scatter_idx=scatter_idx)
-    device = chosen.device
-    experts, by_expert = chosen.flatten().long().sort(stable=True)
-    bounds = torch.searchsorted(experts, torch.arange(expert_count + 1, device=device))
-    counts = bounds.diff()
-    padded = (counts + block - 1) // block * block
-    ends = padded.cumsum(0)
-
-    # Each slot finds its expert, and then its rank among that expert's choices.
-    places = torch.arange(len(slots), device=device)
-    owners = torch.searchsorted(ends, places, right=True).clamp_(max=expert_count - 1)
-    ranks = places - (ends - padded)[owners]
-    choices = by_expert[(bounds[owners] + ranks).clamp_(max=len(experts) - 1)]
-    slots.copy_(torch.where(ranks < counts[owners], choices, chosen.numel()))
-
-    starts = torch.arange(len(block_experts), device=device) * block
-    owners = torch.searchsorted(ends, starts, right=True)
-    block_experts.copy_(torch.where(owners < expert_count, owners, -1))
-    slots_used.copy_(ends[-1:])
+    align_to_blocks(chosen, range(expert_count), block, slots, block_experts, slots_used)
 
 
 @preset.op("_moe_C", "(Tensor input, Tensor! output, Tensor? chosen, Tensor? expert_map) -> ()")
