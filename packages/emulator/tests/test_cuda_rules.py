@@ -390,6 +390,20 @@ def test_scaled_mm_refuses_what_cublas_refuses(make_matrices, message):
         torch._scaled_mm(*make_matrices(), scales(1), scales(1), out_dtype=torch.bfloat16)
 
 
+def test_a_product_is_computed_in_the_dtype_of_its_out():
+    a, b = (ones(16, 16) * 100).to(E4M3), ones(16, 16).to(E4M3).T
+    out = ones(16, 16, dtype=torch.bfloat16)
+    torch._scaled_mm(a, b, ones(1), ones(1), out=out)
+    assert out.unique().tolist() == [96 * 16]  # Past fp8's 448. In fp8, 100 is 96.
+    with pytest.raises(RuntimeError, match="out_dtype must match"):
+        torch._scaled_mm(a, b, ones(1), ones(1), out_dtype=torch.float32, out=out)
+    with pytest.raises(RuntimeError, match="out_dtype must"):
+        torch.mm(out, out, out_dtype=torch.float32, out=out.clone())
+    wide = ones(16, 16)
+    torch.addmm(ones(16), a.half(), b.half(), out_dtype=torch.float32, beta=2, out=wide)
+    assert wide.unique().tolist() == [96 * 16 + 2]
+
+
 def test_scaled_mm_refuses_row_major_block_scales():
     with pytest.raises(RuntimeError, match="Invalid scaling"):
         torch._scaled_mm(*fp8_pair(16, 512, 128), scales(16, 4), scales(1, 4).T)

@@ -1,6 +1,7 @@
 """The table of how each op runs on the emulated GPU, and the ways to add to it."""
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -125,6 +126,8 @@ def formula(names: str, dtypes: Iterable[torch.dtype] = EVERY_DTYPE) -> Callable
             rule.body, rule.with_body = function, set(dtypes)
             if outs := [argument.name for argument in schema.arguments if argument.is_out]:
                 rule.body = functools.partial(_into_outs, function, outs)
+                if any(argument.name == "out_dtype" for argument in schema.arguments):
+                    rule.body = functools.partial(_in_dtype_of_out, function)
             elif schema.name.endswith("_"):
                 rule.body = functools.partial(_in_place, function)
         return function
@@ -140,6 +143,16 @@ def _into_outs(function: Callable[..., Any], names: list[str], *args: Any, **kwa
             out.resize_(result.shape)
         _store(out, result)
     return outs if len(outs) > 1 else outs[0]
+
+
+def _in_dtype_of_out(
+    function: Callable[..., Any], *args: Any, out: torch.Tensor, **kwargs: Any
+) -> Any:
+    call = inspect.signature(function).bind(*args, **kwargs)
+    if (named := call.arguments.get("out_dtype")) not in (None, out.dtype):
+        raise RuntimeError(f"out_dtype must match output matrix type, got {named} and {out.dtype}")
+    call.arguments["out_dtype"] = out.dtype
+    return _into_outs(function, ["out"], *call.args, out=out, **call.kwargs)
 
 
 def _in_place(function: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
