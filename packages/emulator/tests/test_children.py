@@ -144,3 +144,20 @@ def test_the_command_hears_from_every_descendant_and_each_has_the_preset(tmp_pat
         assert output.count(words) == 1, output
     assert [len(report[name]) for name in ("faults", "allowed_faults", "unsupported")] == [1, 1, 1]
     assert "Traceback" not in output
+
+
+def test_the_report_has_what_a_child_did_in_a_block_of_its_own(tmp_path, python, write):
+    write(
+        "child.py",
+        """
+        import kernels
+        from opstrata.emulator import emulate
+
+        with emulate():
+            kernels.summed(5, masked=True)
+        """,
+    )
+    write("script.py", "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])")
+    _, output = python("-m", "opstrata.emulator", "--report", "report.json", "script.py")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["launches"], len(report["hazards"])) == ({"total": 1}, 1), output

@@ -145,7 +145,9 @@ def test_bad_options_are_refused_before_the_program_runs(
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name
 )
-def test_a_signal_stops_a_kernel_that_would_run_for_hours_and_is_reported(tmp_path, write, number):
+def test_a_signal_stops_a_kernel_that_would_run_for_hours_and_is_reported(
+    tmp_path, write, request, number
+):
     write(
         "script.py",
         """
@@ -165,12 +167,11 @@ def test_a_signal_stops_a_kernel_that_would_run_for_hours_and_is_reported(tmp_pa
         """,
     )
     command = [sys.executable, *COMMAND, "--report", "report.json", "script.py"]
+    # The tests may be in a background job, which ignores some signals, and a child would too.
+    handler = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, handler))
     with subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # A background job ignores some.
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as child:
         try:
             assert child.stdout.readline() == b"started\n"

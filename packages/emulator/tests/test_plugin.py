@@ -71,6 +71,21 @@ def test_failed_in_a_fallback():
     except Exception:
         {}["fallback"]
 
+def test_failed_before_a_gap_in_its_clean_up():
+    try:
+        assert 1 == 2
+    finally:
+        kernels.unsupported()
+
+def test_failed_for_a_fault_that_its_own_block_turns_into_a_skip():
+    with emulate():
+        swallow(kernels.summed, 5)
+        pytest.skip("the kernel is unavailable")
+
+def test_skipped_for_a_gap_in_a_block_of_its_own():
+    with emulate():
+        swallow(kernels.unsupported)
+
 def test_skipped_plainly():
     kernels.unsupported()
 
@@ -107,13 +122,13 @@ def test_faults_hazards_and_gaps_are_kept_apart_under_xdist(tmp_path, python, wr
     _, output = python(*PYTEST, "-rs", "-n2", "--emulate-devices=2", "--emulate-report=report.json")
     outcomes = re.findall(r"\] ([A-Z]+) test_suite.py::\S*?(test_([a-z]+)\S*)", output)
     assert [name for found, name, meant in outcomes if found.lower() != meant] == [], output
-    assert "6 failed, 6 passed, 9 skipped" in output, output
-    assert output.count("Unsupported, which was caught") == 4
+    assert "8 failed, 6 passed, 10 skipped" in output, output
+    assert output.count("Unsupported, which was caught") == 5
     assert "not emulated: thread_id" in output
     assert "hazard: undefined value" in output
     assert "1 of 6 passing tests launched nothing" in output
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (report["launches"], len(report["faults"])) == ({"total": 7}, 1)
+    assert (report["launches"], len(report["faults"])) == ({"total": 8}, 1)
 
 
 def test_the_summary_shows_what_was_allowed_or_expected_to_fail(python, write):

@@ -1,6 +1,7 @@
 """The block as a user meets it, and what it leaves behind in a process."""
 
 import runpy
+import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -169,3 +170,16 @@ def test_a_missing_compiler_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "absent")
     with pytest.raises(BuildError, match=r"needs a C\+\+20 compiler.*absent"):
         build.built_machine()
+
+
+@pytest.mark.parametrize("ending", [SystemExit(0), unittest.SkipTest(), pytest.skip.Exception()])
+def test_a_swallowed_fault_fails_a_block_that_ends_in_an_exit_or_a_skip(kernels, ending):
+    def swallow_and_end():
+        with emulate():
+            with pytest.raises(KernelFault):
+                kernels.summed(5)
+            raise ending
+
+    with pytest.raises((KernelFault, type(ending))) as caught:
+        swallow_and_end()
+    assert caught.type is KernelFault

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
-from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._runtime.session import EmulatedGpu, current_session, users_session
+from opstrata.emulator._session.blame import is_failure
 from opstrata.emulator._session.family import sharing
 from opstrata.emulator._session.options import Options
 from opstrata.emulator._session.preset import Preset, as_tuple
@@ -29,7 +29,8 @@ def emulate(
 
     The block holds for the whole process, and for threads that start inside it. Blocks nest.
     What a child that is forked inside it launches and finds is listed too.
-    Afterwards the tensors that were on the GPU are CPU tensors.
+    A tensor that outlives the block can still be read and computed with. Beside a real GPU it is
+    emptied instead, so move results to the CPU inside the block.
 
     Args:
         gpu: "a100", "h100", "h200", "b200", "mi300x", or the Platform of an NVIDIA or AMD GPU.
@@ -65,17 +66,18 @@ def emulate(
 
 @contextmanager
 def _failing_if_swallowed(options: Options) -> Iterator[EmulatedGpu]:
-    enclosing = users_session()
+    enclosing, owner = users_session(), os.getpid()
     with options.started() as session, sharing(session):
         try:
             yield session.gpu
-        except Unsupported:
-            if not session.gpu.faults:
+        except BaseException as ending:
+            if not session.gpu.faults or is_failure(ending):
                 raise
         finally:
-            if enclosing is not None:  # A test with a block of its own has launched something.
+            # A test with a block of its own has launched something, or met something unsupported.
+            if enclosing is not None and os.getpid() == owner:
                 session.catch_up()
-                enclosing.news.launches.update(session.news.launches)
+                enclosing.record(session.news)
     if session.gpu.faults:
         raise session.gpu.faults[0]
 

@@ -1,7 +1,18 @@
 """Tell a failure that is only the emulator's gap from one that is the program's own."""
 
+from unittest import SkipTest
+
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._runtime.news import News
+
+
+def is_failure(ending: BaseException) -> bool:
+    """False for what a harness takes as a pass or a skip. pytest's skip is no Exception."""
+    if isinstance(ending, SystemExit):
+        return ending.code not in (None, 0)
+    if isinstance(ending, SkipTest) or unsupported_in(ending) is not None:
+        return False
+    return isinstance(ending, Exception | KeyboardInterrupt)
 
 
 def gap_behind(error: BaseException, news: News) -> str | None:
@@ -9,6 +20,8 @@ def gap_behind(error: BaseException, news: News) -> str | None:
 
     `news` is of the stretch of the run that ended with the error.
     """
+    if _interrupts_a_failure(error):
+        return None
     if (cause := unsupported_in(error)) is not None:
         return str(cause)
     # A parent has countless ways to fail when its child dies, so any failure is put down to that.
@@ -23,15 +36,20 @@ def gap_behind(error: BaseException, news: News) -> str | None:
 
 
 def unsupported_in(error: BaseException) -> Unsupported | None:
-    """The Unsupported that this error is, or that it wraps."""
+    """The Unsupported that this error is, or that it wraps, unless a failure was under way."""
     seen: set[int] = set()
     current: BaseException | None = error
     while current is not None and id(current) not in seen:
         if isinstance(current, Unsupported):
-            return current
+            return None if _interrupts_a_failure(current) else current
         seen.add(id(current))
         current = _wrapped_by(current)
     return None
+
+
+def _interrupts_a_failure(error: BaseException) -> bool:
+    """Whether it is an Unsupported from clean-up or diagnosis after a failed assertion."""
+    return isinstance(error, Unsupported) and isinstance(error.__context__, AssertionError)
 
 
 def _wrapped_by(error: BaseException) -> BaseException | None:
