@@ -4,7 +4,7 @@ from opstrata.emulator._base.building import BuildError
 from opstrata.emulator._runtime.launching import work_done
 from opstrata.emulator._runtime.session import KernelRun, OverBudget, Session
 from opstrata.emulator._session.cross import TARGETS, BuiltLaunch, cross_compile
-from opstrata.emulator._session.probing import emulating, on_host, reporting
+from opstrata.emulator._session.probing import emulating, emulating_unless_up, on_host, reporting
 from opstrata.emulator._torch.binding import built_device
 from opstrata.emulator._torch.events import NeedsValues
 from opstrata.emulator._torch.runtime import view_on_gpu
@@ -22,6 +22,7 @@ __all__ = [
     "built_device",
     "cross_compile",
     "emulating",
+    "emulating_unless_up",
     "on_host",
     "reporting",
     "view_on_gpu",

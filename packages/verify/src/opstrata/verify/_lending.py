@@ -3,23 +3,39 @@
 On a machine with no GPU those could not have been made anywhere else.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opstrata.platforms import Platform, use_platform
 from opstrata.verify import _emulator, _torch
-from opstrata.verify._tensors import Arguments, map_tensors, tensors_in
+from opstrata.verify._tensors import Arguments, map_tensors, tensors_in, tensors_of
 
 _FOR_THE_HOST = (Tensor.numpy, Tensor.__array__, Tensor.untyped_storage, Tensor.data_ptr)
 
 
-def lent(arguments: Arguments, device: int = 0) -> dict[str, Any]:
-    """The same memory as the GPU's, of which no page is touched."""
-    moved = map_tensors(lambda _, tensor: _emulator.view_on_gpu(tensor, device), arguments)
-    return on_device(moved, torch.device("cuda", device))
+@contextmanager
+def lent_to(
+    platform: Platform, values: Arguments, **probe: Any
+) -> Iterator[tuple[dict[str, Any], _emulator.Session]]:
+    """Within the block there is this GPU, and an autotuner takes its first config.
+
+    Gives the arguments as the GPU's, in the same memory with no page touched, and the emulator's
+    record of the block. `probe` holds the emulator's other settings.
+    """
+    with _emulator.emulating(platform), use_platform(platform):
+        moved = map_tensors(lambda _, tensor: _emulator.view_on_gpu(tensor, 0), values)
+        arguments, lending = on_device(moved, _emulator.GPU), Lending()
+        reporting = _emulator.reporting(
+            tensors_of(arguments), config=0, reaches_host=lending.is_lent, **probe
+        )
+        with reporting as session, lending:
+            assert session is not None
+            yield arguments, session
 
 
 def on_device(arguments: Arguments, device: torch.device) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import torch
 
 from opstrata.bench._compile.report import Traffic
 from opstrata.emulator.internal import TARGETS
-from opstrata.platforms import get_platform, use_platform
+from opstrata.platforms import get_platform
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.target import Target
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._lending import Lending, lent
+from opstrata.verify._lending import lent_to
 from opstrata.verify._tensors import distinct, tensors_of
 
 _MAX_ELEMENTS = 2**21
@@ -50,23 +50,17 @@ def _halved(case: Case) -> Case | None:
 
 
 def _count(launcher: Target, maker: CallMaker, case: Case, target: str) -> Traffic | None:
-    subject, values, lending = maker.subject, maker.make(case), Lending()
-    with torch.no_grad(), _emulator.emulating(TARGETS[target]), use_platform(TARGETS[target]):
-        arguments = lent(values)
-        probe = _emulator.reporting(
-            tensors_of(arguments),
-            budget=_MAX_WORK,
-            config=0,
-            counts_bytes=True,
-            reaches_host=lending.is_lent,
-        )
+    subject, values = maker.subject, maker.make(case)
+    counting = lent_to(TARGETS[target], values, budget=_MAX_WORK, counts_bytes=True)
+    with torch.no_grad(), counting as (arguments, run):
         if launcher.kernel is not None and launcher.kernel.rejects(arguments, get_platform()):
             return None
-        with probe as run, lending, _TorchBytes() as others:
+        with _TorchBytes() as others:
             returned = launcher.run(arguments)
-    assert run is not None
+        # Beside a real GPU these tensors are emptied when the block ends.
+        touched = _bytes(arguments) + _bytes(subject.results(returned, arguments))
     cost = maker.generator.cost(values)
-    least = cost.bytes if cost else _bytes(arguments) + _bytes(subject.results(returned, arguments))
+    least = cost.bytes if cost else touched
     shape = {**maker.shapes[case.shape], **dict(case.sizes)}
     moved, requested = run.bytes_moved + others.total, run.bytes_requested + others.total
     return Traffic(moved, requested, least, shape) if least else None

@@ -5,14 +5,11 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opstrata.emulator.internal import NeedsValues
 from opstrata.verify import _torch
 from opstrata.verify._tensors import tensors_in, untouched
 
 _MOST_TRIED_ON_CPU = 2**26  # Elements.
-
-
-class NeedsValues(Exception):
-    """A torch call failed only because its tensors hold no values."""
 
 
 class NoticingMissingValues(TorchFunctionMode):

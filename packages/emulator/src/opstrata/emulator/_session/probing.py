@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +18,7 @@ from opstrata.emulator._runtime.session import (
     current_session,
 )
 from opstrata.emulator._session.installation import running, turn
-from opstrata.emulator._torch.runtime import NativeRuntime
+from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 from opstrata.emulator._triton.arguments import allocation_of
 from opstrata.platforms import Platform
 from opstrata.platforms._gpus import NAMED
@@ -30,6 +30,16 @@ def emulating(platform: Platform | str, devices: int = 1) -> Iterator[None]:
     gpu = NAMED[platform] if isinstance(platform, str) else platform
     with turn, running(Session(EmulatedGpu(gpu), NativeRuntime(gpu, devices))):
         yield
+
+
+@contextmanager
+def emulating_unless_up(platform: Platform) -> Iterator[None]:
+    """As `emulating`, but nothing starts if an enclosing block of that kind has this GPU."""
+    with turn:  # Before looking, or the block that is found may be another thread's.
+        outer = current_session()
+        is_ours = outer is not None and outer.is_private and outer.runtime is not None
+        with nullcontext() if is_ours and runtime().platform == platform else emulating(platform):
+            yield
 
 
 @contextmanager

@@ -5,8 +5,7 @@ this takes milliseconds. The values are then meaningless, and no other fault cou
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from opstrata.emulator import KernelFault
 from opstrata.emulator import Kind as EmulatorKind
-from opstrata.platforms import Platform, use_platform
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_kernel_fault
@@ -28,7 +26,7 @@ from opstrata.verify._inputs.example import tiled
 from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
 from opstrata.verify._inputs.roles import IntegerRoles, extents_of
 from opstrata.verify._inputs.segments import Extent, Form
-from opstrata.verify._lending import Lending, lent
+from opstrata.verify._lending import lent_to
 from opstrata.verify._tensors import (
     Arguments,
     Results,
@@ -66,8 +64,9 @@ def _look_for(kind: EmulatorKind, trial: Trial, values: Arguments) -> None:
     target = trial.target
     trial.observed.arguments = describe(values)
     platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
+    sampling = lent_to(platform, values, budget=_BUDGET, samples_grids=True)
     try:
-        with torch.no_grad(), _sampled(platform, values) as arguments:
+        with torch.no_grad(), sampling as (arguments, _), skipping_huge_work():
             if not trial.maker.assumptions.admit(arguments):
                 raise Invalid("it is outside what was assumed")
             if target.kernel is not None and (reason := target.kernel.rejects(arguments, platform)):
@@ -86,22 +85,6 @@ def _look_for(kind: EmulatorKind, trial: Trial, values: Arguments) -> None:
         if isinstance(error, NameError) or is_compile_error(error):
             raise target.explained(error) from None
         raise NotRun(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
-
-
-@contextmanager
-def _sampled(platform: Platform, on_host: Arguments) -> Iterator[dict[str, Any]]:
-    """The arguments on an emulated GPU that runs a few programs of each launch."""
-    with _emulator.emulating(platform), use_platform(platform):
-        arguments, lending = lent(on_host), Lending()
-        probe = _emulator.reporting(
-            tensors_of(arguments),
-            budget=_BUDGET,
-            config=0,
-            samples_grids=True,
-            reaches_host=lending.is_lent,
-        )
-        with probe, lending, skipping_huge_work():
-            yield arguments
 
 
 class _Growth:

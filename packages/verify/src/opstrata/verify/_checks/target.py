@@ -100,8 +100,10 @@ class Target:
         raise on_gpu
 
     def emulation(self) -> AbstractContextManager[object]:
-        """Within the block there is the stand-in, if it needs one."""
-        return nullcontext() if self.stand_in is None else _emulator.emulating(self.stand_in)
+        """Within the block there is the stand-in, if it needs one. One that is up already stays."""
+        if self.stand_in is None:
+            return nullcontext()
+        return _emulator.emulating_unless_up(self.stand_in)
 
     @property
     def is_on_jobs_gpu(self) -> bool:

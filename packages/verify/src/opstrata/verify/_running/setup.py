@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstrata.emulator import is_emulated
 from opstrata.signatures import InputGenerator
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.call import KernelCall
@@ -65,9 +64,7 @@ class Setup:
         )
 
     def target(self, variant: Variant, kernel_threads: int) -> Target:
-        target = self._target(self.subject, variant, kernel_threads)
-        target.host_paths = self._host_paths(variant, target)
-        return target
+        return self._target(self.subject, variant, kernel_threads)
 
     def _target(self, subject: Subject, variant: Variant, kernel_threads: int = 1) -> Target:
         job = self._job
@@ -77,7 +74,8 @@ class Setup:
             job.device,
             variant.signature,
             kernel_threads,
-            default_device=self._default_device,
+            self._host_paths(variant),
+            self._default_device,
         )
 
     def emulation(self) -> AbstractContextManager[object]:
@@ -113,9 +111,10 @@ class Setup:
         assert self._job.example is not None
         return on_device(copies_of(self._job.example, "cpu"), torch.device("cpu"))
 
-    def _host_paths(self, variant: Variant, target: Target) -> list[str]:
+    def _host_paths(self, variant: Variant) -> list[str]:
         """The tensors that the example, or the generator, keeps on the CPU beside a GPU's."""
         job, arguments = self._job, self._job.example
+        target = Target(job.subject, job.kernel, job.device, variant.signature)
         if arguments is None and not job.calls and target.device.type != "cpu":
             try:
                 with target.emulation():
@@ -139,9 +138,7 @@ class Setup:
     def _changed_by_function(self, subject: Subject) -> set[str]:
         """Twice, since an output may happen to hold the right values already."""
         changed: set[str] = set()
-        variant = self._job.variants()[0]
-        target = self._target(subject, variant)
-        target.host_paths = self._host_paths(variant, target)
+        target = self._target(subject, self._job.variants()[0])
         for values in (self._on_cpu, map_tensors(_jittered, self._on_cpu)):
             try:
                 after = _probed(target, values)
@@ -159,7 +156,7 @@ class Setup:
         if subject.reference is not None:
             structure = ExampleReader(subject, example, self._reference_takes).structure()
         elif subject.function is not None and not _emulator.is_real_gpu(self._job.device):
-            target = Target(subject, None, torch.device("cpu"))
+            target = self._target(subject, self._job.variants()[0])
             takes = functools.partial(_runs_without_fault, target)
             structure = ExampleReader(subject, example, takes).structure()
         else:  # A wrong guess at a size could crash it.
@@ -215,8 +212,7 @@ class Setup:
 
 
 def _probed(target: Target, arguments: Arguments) -> Results:
-    """Within `Setup.emulation()` this starts no GPU of its own."""
-    with nullcontext() if is_emulated() else target.emulation():
+    with target.emulation():
         return target.wherever_it_runs(
             lambda: KernelCall(target, arguments, {}).run(_PROBE_BUDGET).on_host
         )
