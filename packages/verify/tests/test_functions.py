@@ -11,6 +11,7 @@ import torch
 from launchers import add, add_reference, randn
 
 from opstrata.emulator import emulate
+from opstrata.emulator._session import probing
 from opstrata.verify import Failure, Report, Result, _emulator, verify
 
 EXAMPLE = randn(4, 64), randn(4, 64) + 1
@@ -304,6 +305,24 @@ def test_a_function_that_needs_the_cpus_tensors_is_judged_there(error):
     report = verify(by_numpy, example=(randn(4, 64),), reference=lambda x: x * 2, quick=True)
     assert report.ok == (not error), report
     assert "numpy" not in str(report).replace("by_numpy", "")
+
+
+def test_a_function_may_insist_on_the_cpus_tensors():
+    def doubled(x):
+        assert x.is_cpu
+        return x + x
+
+    report = verify(doubled, example=(randn(4, 64),), reference=lambda x: x * 2, case="plain")
+    assert report.ok, report
+
+
+def test_a_job_starts_its_gpu_once(monkeypatch):
+    started = []
+    monkeypatch.setattr(
+        probing, "emulating", lambda gpu: started.append(gpu) or _emulator.emulating(gpu)
+    )
+    report = verify(add, example=EXAMPLE, case="plain")
+    assert (report.ok, len(started)) == (True, 1), report
 
 
 def test_with_no_compiler_a_function_in_plain_torch_is_still_verified(monkeypatch):

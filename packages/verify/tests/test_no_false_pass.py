@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 from types import SimpleNamespace
 
@@ -361,3 +362,33 @@ def test_padding_is_tried_if_the_reference_multiplies_it_away():
 def test_a_kernel_for_old_gpus_only_is_checked_as_on_one():
     twice.kernel("turing", platform=Requirement("cuda", max_arch=(7, 5)))(lambda x: x * 3)
     assert kinds(verify(twice, "turing", example=X, case="plain")) == ["wrong values"]
+
+
+@triton.jit
+def _never_compiles(x, SIZE: tl.constexpr):
+    tl.static_assert(SIZE > 1)
+    tl.load(x + tl.arange(0, SIZE))
+
+
+@pytest.mark.parametrize(
+    "on_gpu",
+    [
+        lambda x: _never_compiles[(1,)](x, 3),
+        lambda x: _never_compiles[(1,)](x, 1),
+        lambda x: _never_compiles[(1,)](x),
+        lambda x: x.view(7, -1),
+    ],
+    ids=["compile error", "static assert", "missing argument", "torch's error"],
+)
+def test_a_launcher_that_is_broken_on_a_gpu_does_not_pass_by_its_fallback(on_gpu):
+    def doubled(x):
+        return on_gpu(x) if x.device.type == "cuda" else x * 2
+
+    report = verify(doubled, example=(X,), reference=lambda x: x * 2, case="plain")
+    assert not report.ok, report
+
+
+def test_a_tensor_that_a_launcher_makes_on_the_cpu_and_keeps_is_never_the_gpus():
+    ones = functools.cache(torch.ones)
+    report = verify(lambda x: add(x, ones(x.shape)), example=(X,), case="plain")
+    assert [failure.kind for failure in report.failures] == ["wrong device"], report

@@ -6,6 +6,7 @@ On a machine with no GPU those could not have been made anywhere else.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from opstrata.verify import _emulator, _torch
 from opstrata.verify._tensors import Arguments, map_tensors, tensors_in, tensors_of
 
 _FOR_THE_HOST = (Tensor.numpy, Tensor.__array__, Tensor.untyped_storage, Tensor.data_ptr)
+_WHERE_IT_IS = [getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda")]
+
+# A launcher may keep such a storage for its later calls, in which it is still the host's.
+_made_on_host: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 @contextmanager
@@ -49,29 +54,34 @@ def on_device(arguments: Arguments, device: torch.device) -> dict[str, Any]:
 class Lending(TorchFunctionMode):
     """Within the block, a CPU tensor from before it is on this GPU.
 
-    One that is made on the CPU inside the block stays there, as it would beside a real GPU.
+    One that is made on the CPU inside this block or an earlier one stays there, as it would beside
+    a real GPU.
+
+    Attributes:
+        was_asked_for_device: Whether the code in the block has asked where a tensor is.
     """
 
     def __init__(self, device: int = 0) -> None:
         super().__init__()
+        self.was_asked_for_device = False
         self._device = device
-        self._made: dict[int, torch.UntypedStorage] = {}
+        self._left: set[torch.UntypedStorage] = set()
 
     def leave_on_host(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in filter(_is_plain_on_host, tensors):
-            self._made[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        self._left.update(_host_storages(tensors))
 
     def is_lent(self, storage: torch.UntypedStorage) -> bool:
-        return id(storage) not in self._made
+        return storage not in self._left and storage not in _made_on_host
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.was_asked_for_device |= func in _WHERE_IT_IS
         if func in _FOR_THE_HOST:
             return func(*args, **kwargs)
         if any(map(self._is_from_before, tensors_in([args, kwargs]))):
             args, kwargs = _torch.tree_map_only(Tensor, self._on_gpu, (args, kwargs))
         result = func(*args, **kwargs)
-        self.leave_on_host(tensors_in([result]))
+        _made_on_host.update(_host_storages(tensors_in([result])))
         return result
 
     def _is_from_before(self, tensor: Tensor) -> bool:
@@ -81,6 +91,10 @@ class Lending(TorchFunctionMode):
         if not self._is_from_before(tensor):
             return tensor
         return _emulator.view_on_gpu(tensor, self._device)
+
+
+def _host_storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors if _is_plain_on_host(tensor)]
 
 
 def _is_plain_on_host(tensor: Tensor) -> bool:

@@ -11,9 +11,9 @@ from opstrata.core import Kernel
 from opstrata.emulator import is_emulated
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import FormatSignature
-from opstrata.verify import _emulator, _torch
+from opstrata.verify import _emulator, _torch, _triton
 from opstrata.verify._checks.errors import explained
-from opstrata.verify._findings import Failed
+from opstrata.verify._findings import Failed, Raised
 from opstrata.verify._lending import Lending
 from opstrata.verify._subject import Subject
 from opstrata.verify._tensors import Arguments, copies_of, tensors_in, tensors_of
@@ -62,6 +62,7 @@ class Target:
         self.session: _emulator.Session | None = None
         self._threads, self._default_device = kernel_threads, default_device
         self._seconds_preparing = 0.0
+        self._has_asked_for_device = False
         self.stand_in: Platform | None = None
         if device.type == "cpu":
             self.stand_in = _stand_in_for(subject, kernel, signature)
@@ -72,17 +73,25 @@ class Target:
     def wherever_it_runs(self, attempt: Callable[[], T]) -> T:
         """A plain function may be meant for the CPU, as one that uses numpy is.
 
-        It moves there for good if it raises for a GPU's tensors, and takes the CPU's without
+        It moves there for good if it refuses a GPU's tensors, and takes the CPU's without
         launching anything.
         """
         try:
             result = attempt()
         except Failed as failure:
-            if not self._may_be_for_cpu or self.has_launched or failure.fault.raised is None:
+            if not self._may_be_for_cpu or self._is_from_code_for_gpu(failure):
                 raise
             result = self._on_cpu(attempt, failure)
         self._may_be_for_cpu = False
         return result
+
+    def _is_from_code_for_gpu(self, failure: Failed) -> bool:
+        """A launcher whose path for GPUs is broken must not pass by its fallback for the CPU."""
+        if self.has_launched or any(map(_triton.is_compile_error, _triton.causes(failure))):
+            return True
+        if failure.fault.raised is Raised.BY_A_LIBRARY:
+            return self._has_asked_for_device
+        return failure.fault.raised is not Raised.ON_PURPOSE
 
     def _on_cpu(self, attempt: Callable[[], T], on_gpu: Failed) -> T:
         gpu = self.stand_in, self.device
@@ -228,6 +237,8 @@ class Target:
             try:
                 yield
             finally:
+                if self.stand_in is not None:
+                    self._has_asked_for_device |= lending.was_asked_for_device
                 if session is not None and session.gpu.launches:
                     self.has_launched = True
                     self.most_configs = max([self.most_configs, *(n for _, n in session.configs)])
