@@ -49,7 +49,10 @@ def unsupported_in(error: BaseException) -> Unsupported | None:
 
 def _interrupts_a_failure(error: BaseException) -> bool:
     """Whether it is an Unsupported from clean-up or diagnosis after a failed assertion."""
-    return isinstance(error, Unsupported) and isinstance(error.__context__, AssertionError)
+    handled: BaseException | None = error
+    while isinstance(handled, Unsupported):  # The emulator raises one anew to name the kernel.
+        handled = handled.__context__
+    return handled is not error and isinstance(handled, AssertionError)
 
 
 def _wrapped_by(error: BaseException) -> BaseException | None:
