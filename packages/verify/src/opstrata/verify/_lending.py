@@ -25,7 +25,7 @@ _made_on_host: WeakSet[torch.UntypedStorage] = WeakSet()
 
 @contextmanager
 def lent_to(
-    platform: Platform, values: Arguments, **probe: Any
+    platform: Platform | str, values: Arguments, **probe: Any
 ) -> Iterator[tuple[dict[str, Any], _emulator.Session]]:
     """Within the block there is this GPU, and an autotuner takes its first config.
 
