@@ -15,6 +15,8 @@ from opstrata.emulator._base.cache import cache_folder
 
 # What new GPU memory holds. The device writes it, and the machine looks for it.
 _POISON = "-DOPSTRATA_POISON=0x7FF5"
+# The headers that both include.
+_SHARED = Path(__file__).with_name("native")
 
 
 class BuildError(RuntimeError):
@@ -50,13 +52,15 @@ class NativeLibrary:
     def _fingerprint(self) -> str:
         """A home folder may be shared by machines whose C libraries differ."""
         digest = hashlib.sha256(repr((self.flags, self.made_for, platform.libc_ver())).encode())
-        for source in sorted([*self.folder.rglob("*.cpp"), *self.folder.rglob("*.h")]):
+        own = sorted([*self.folder.rglob("*.cpp"), *self.folder.rglob("*.h")])
+        for source in [*own, *sorted(_SHARED.glob("*.h"))]:
             digest.update(source.read_bytes())
         return digest.hexdigest()[:20]
 
     def _build(self, library: Path) -> None:
         compiler = _compiler()
-        flags = ("-std=c++20", "-fPIC", "-fvisibility=hidden", f"-I{self.folder}", _POISON)
+        includes = f"-I{self.folder}", f"-I{_SHARED}"
+        flags = ("-std=c++20", "-fPIC", "-fvisibility=hidden", *includes, _POISON)
         # The largest first, so that the cores finish together.
         sources = sorted(self.folder.rglob("*.cpp"), key=lambda source: -source.stat().st_size)
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:

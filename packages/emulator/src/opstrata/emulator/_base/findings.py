@@ -25,6 +25,9 @@ class Kind(enum.Enum):
     ASSERTION = "assertion"
     GRID_LIMIT = "grid limit"
     HANG = "hang"
+    MISSING_WAIT = "missing wait"
+    EARLY_REUSE = "early reuse"
+    OVERWRITTEN_RESULT = "overwritten result"
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "create_launch": (c_void_p, c_void_p, POINTER(Settings), c_char_p, c_int64, c_char_p),
     "destroy_launch": (None, c_void_p),
     "run_launch": (c_int, c_void_p, c_int64, POINTER(Progress)),
+    "footprint_of": (c_void_p, c_void_p),
     "visit_meetings": (None, c_void_p, MeetingVisitor),
 }
 

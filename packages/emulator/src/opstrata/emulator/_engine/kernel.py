@@ -75,12 +75,17 @@ class Kernel:
         ]
 
     def run(
-        self, settings: Settings, memory: AddressSpace, on_work: Callable[[int, float | None], None]
+        self,
+        settings: Settings,
+        memory: AddressSpace,
+        on_work: Callable[[int, float | None], None],
+        on_footprint: Callable[[int], None],
     ) -> Outcome:
         """Run the grid to its end or its first fault.
 
         `on_work` is told, every so often, the work since it was last told and an estimate of what
         is left, or None at the end. It may raise, as a signal handler may, to stop the launch.
+        `on_footprint` is lent the address of a `Footprint` of footprint.h, if the launch finishes.
         """
         machine, progress = binding.machine(), Progress()
         arguments, space = memory.packed
@@ -102,6 +107,8 @@ class Kernel:
                 raise Unsupported(
                     f"the launch of {self.name} is too large for the emulator to check"
                 )
+            if status == Status.FINISHED:
+                on_footprint(machine.footprint_of(launch))
             return _outcome(launch, progress)
         finally:
             machine.destroy_launch(launch)

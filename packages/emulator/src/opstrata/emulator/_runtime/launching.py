@@ -12,7 +12,8 @@ from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
 from opstrata.emulator._engine.binding import Settings
 from opstrata.emulator._engine.kernel import Kernel, Outcome
-from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session
+from opstrata.emulator._runtime.memory import Block
+from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session, report_races
 
 # Kernels from several threads run one at a time, so that atomics are atomic among them too.
 _running = threading.RLock()
@@ -28,7 +29,7 @@ def work_done() -> int:
 
 class PreparedLaunch:
     """A kernel with its grid and its arguments. A graph runs one many times, and so what the
-    machine is told of it is worked out only once."""
+    machine is told of it is worked out only once. `is_dependent` is its `launch_pdl`."""
 
     def __init__(
         self,
@@ -36,7 +37,14 @@ class PreparedLaunch:
         barriers: BarrierCheck,
         launch: Launch,
         arguments: Sequence[int | View],
+        stream: int,
+        is_dependent: bool,
+        pinned: Sequence[Block],
     ) -> None:
+        self._stream, self._is_dependent, self._pinned = stream, is_dependent, pinned
+        names = [each.name or "memory" for each in arguments if not isinstance(each, int)]
+        self._label = " ".join([kernel.name, *names]).encode()
+        self._has_races = False
         self._kernel, self._barriers = kernel, barriers
         self._launch, self._arguments = launch, arguments
         self._prepared: tuple[Session, Settings, AddressSpace] | None = None
@@ -55,14 +63,34 @@ class PreparedLaunch:
             session.work += _WORK_TO_START
         if session.work + math.prod(settings.grid) * len(kernel.instructions) > probe.budget:
             raise OverBudget
-        with _running:
-            outcome = kernel.run(settings, memory, functools.partial(_count_work, session))
+        outcome = self._run_in_order(session, settings, memory)
         if probe.keeps_runs:
             session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
         session.bytes_requested += outcome.bytes_requested
         session.bytes_moved += outcome.bytes_moved
         if outcome.findings or outcome.meetings:
             self._report(session, outcome, memory)
+        if self._has_races:
+            report_races()
+
+    def _run_in_order(self, session: Session, settings: Settings, memory: AddressSpace) -> Outcome:
+        runtime, on_work = session.runtime, functools.partial(_count_work, session)
+
+        def check(footprint: int) -> None:
+            if runtime is not None:
+                stream = self._launch.device, self._stream
+                found = runtime.check_launch(self._label, *stream, self._is_dependent, footprint)
+                self._has_races = found
+
+        try:
+            for block in self._pinned:
+                assert runtime is not None
+                runtime.open_pinned(block)
+            with _running:
+                return self._kernel.run(settings, memory, on_work, check)
+        finally:
+            if runtime is not None and (self._pinned or memory.may_grow):
+                runtime.close_pinned()
 
     def _prepared_for(self, session: Session) -> tuple[Settings, AddressSpace]:
         if self._prepared is not None and self._prepared[0] is session:
@@ -115,6 +143,7 @@ def _count_work(session: Session, done: int, ahead: float | None) -> None:
 
 def _allocation_at(session: Session, address: int) -> Allocation | None:
     if session.runtime is not None and (block := session.runtime.block_at(address)):
+        session.runtime.open_pinned(block)
         return block.allocation
     declared = (views[0].allocation for views in (session.probe.bounds or {}).values())
     return next((allocation for allocation in declared if allocation.holds(address)), None)

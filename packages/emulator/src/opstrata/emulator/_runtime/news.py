@@ -11,6 +11,12 @@ from opstrata.emulator._base.findings import Hazard, finding_from_json, finding_
 
 _Item = TypeVar("_Item", bound=Hashable)
 
+# The packages and modules whose lines are not the user's.
+MACHINERY = frozenset(
+    {"torch", "triton", "tokenspeed_triton", "opstrata.emulator", "opstrata.core"}
+    | {"_pytest", "pluggy", *sys.stdlib_module_names}
+)
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -33,10 +39,8 @@ def gap_here(reason: str) -> Gap:
 
 
 def _is_machinery(module: str) -> bool:
-    package = module.partition(".")[0]
-    if package in ("torch", "triton", "tokenspeed_triton") or package in sys.stdlib_module_names:
-        return True
-    return module.startswith("opstrata.emulator")
+    parts = module.split(".")
+    return parts[0] in MACHINERY or ".".join(parts[:2]) in MACHINERY
 
 
 @dataclass

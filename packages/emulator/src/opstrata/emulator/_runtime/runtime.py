@@ -1,8 +1,10 @@
 """What the layers below torch need of the device."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from opstrata.emulator._runtime.memory import Block
+from opstrata.emulator._runtime.races import Race
 from opstrata.platforms import Platform
 
 if TYPE_CHECKING:
@@ -25,6 +27,22 @@ class Runtime(Protocol):
 
     def block_at(self, address: int) -> Block | None:
         """The memory that holds this address, if the GPU can reach it."""
+
+    def open_pinned(self, block: Block) -> None:
+        """Until `close_pinned`, a touch of this block is the GPU's, and not the host's."""
+
+    def close_pinned(self) -> None: ...
+
+    def check_launch(
+        self, label: bytes, device: int, stream: int, is_dependent: bool, footprint: int
+    ) -> bool:
+        """Hold a launch that has run against earlier work. Gives whether there are `new_races`.
+
+        `label` has the kernel's name and those of its pointers, between spaces.
+        """
+
+    def new_races(self) -> Iterator[Race]:
+        """Those that have been found since the last call."""
 
     def capture_on_stream(self, stream: int) -> "Capture | None":
         """The graph that work on this stream of the current GPU goes into."""

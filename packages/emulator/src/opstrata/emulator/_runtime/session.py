@@ -15,6 +15,7 @@ from opstrata.emulator._base.findings import (
 )
 from opstrata.emulator._runtime.allowing import Allowances, with_consequence
 from opstrata.emulator._runtime.news import News, gap_here
+from opstrata.emulator._runtime.races import describe
 from opstrata.emulator._runtime.watched_list import WatchedList
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class EmulatedGpu:
 
         def __getattribute__(self, name: str) -> Any:
             if name in _LISTS and self._relatives is not None:
+                record_races()
                 self._relatives.catch_up()
             return super().__getattribute__(name)
 
@@ -230,7 +232,8 @@ class Session:
         self.news.launches[launch.kernel] += count
 
     def catch_up(self) -> None:
-        """Take in what child processes have found."""
+        """Take in what child processes have found, and the host's races that are yet to be told."""
+        record_races()
         if self._relatives is not None:
             self._relatives.catch_up()
 
@@ -286,3 +289,25 @@ def unsupported(reason: str | Unsupported) -> Unsupported:
     if (session := current_session()) is not None:
         session.record(News(gaps=[gap_here(str(reason))]))
     return reason if isinstance(reason, Unsupported) else Unsupported(reason)
+
+
+def record_races() -> KernelFault | None:
+    """List the races that the device has found. Gives the first that is a fault."""
+    session, runtime = current_session(), current_runtime()
+    if session is None or runtime is None:
+        return None
+    fault = None
+    # A hazard beside a fault mostly has the same cause.
+    for race in sorted(runtime.new_races(), key=lambda race: not race.is_fault):
+        finding = describe(race)
+        if not race.is_fault and not session.is_strict:
+            session.hazard(finding)
+        elif not session.lets_pass(finding):
+            fault = session.fault(finding)
+            break
+    return fault
+
+
+def report_races() -> None:
+    if (fault := record_races()) is not None:
+        raise fault

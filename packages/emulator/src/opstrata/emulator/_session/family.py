@@ -152,7 +152,7 @@ def sharing(session: Session) -> Iterator[Family]:
         yield family
     finally:
         _families.remove(family)
-        family.catch_up()
+        session.catch_up()
         session.share_with(None)
         family.remove_folder()
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from opstrata.emulator._distributed.install import emulated_distributed
 from opstrata.emulator._inductor import caches
 from opstrata.emulator._inductor.install import emulated_inductor
-from opstrata.emulator._runtime.session import Session, activated, current_runtime
+from opstrata.emulator._runtime.session import Session, activated, current_runtime, record_races
 from opstrata.emulator._torch.install import emulated_torch, forget_hardware, presenting
 from opstrata.emulator._torch.runtime import NativeRuntime
 from opstrata.emulator._triton.install import emulated_triton
@@ -52,6 +52,7 @@ def running(session: Session) -> Iterator[Session]:
         return
     assert isinstance(state, NativeRuntime)
     assert isinstance(outer, NativeRuntime | None)
+    record_races()  # They are the enclosing session's.
     with ExitStack() as stack:
         caches.forget_compiled()
         stack.callback(_forget_hardware)

@@ -91,6 +91,7 @@ def _raising_swallowed(session: Session) -> Iterator[None]:
     it: it may have gone on without it, or have raised an error of its own."""
     try:
         yield
+        session.catch_up()
     except (Exception, OverBudget):
         if not session.gpu.faults and not session.unsupported:
             raise

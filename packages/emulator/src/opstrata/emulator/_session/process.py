@@ -11,7 +11,7 @@ from typing import Any
 
 from opstrata.emulator._base.patching import patched, variables_set
 from opstrata.emulator._runtime.news import News
-from opstrata.emulator._runtime.session import Session
+from opstrata.emulator._runtime.session import Session, report_races
 from opstrata.emulator._session.blame import unsupported_in
 from opstrata.emulator._session.family import Family, sharing
 from opstrata.emulator._session.options import Options
@@ -96,6 +96,7 @@ def _watching_workers(session: Session) -> Iterator[None]:
             except BaseException as error:
                 record_ending(session, error)
                 raise
+            report_races()  # A forked worker never leaves its block.
 
         worker.run = run
         return real_bootstrap(worker, *args, **kwargs)

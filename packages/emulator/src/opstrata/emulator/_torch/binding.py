@@ -49,6 +49,39 @@ class Usage(ctypes.Structure):
     )
 
 
+class RawLine(ctypes.Structure):
+    """A line of Python, or with no `file` none."""
+
+    _fields_ = (("file", c_char_p), ("number", c_int64))
+
+
+class Origin(ctypes.Structure):
+    """When and where a graph's step was captured. history.h explains it."""
+
+    _fields_ = (("lines", RawLine * 2), ("moment", c_int64), ("graph", c_int64))
+
+
+class RawSide(ctypes.Structure):
+    """One side of a race. work.h explains it."""
+
+    _fields_ = (
+        ("label", c_char_p),
+        ("argument", c_int64),
+        ("lines", RawLine * 2),
+        ("is_replayed", c_int64),
+        ("mode", c_int64),
+        ("device", c_int64),
+        ("stream", c_int64),
+        ("branch", c_int64),
+    )
+
+
+class RawRace(ctypes.Structure):
+    """A race in the device's own terms."""
+
+    _fields_ = (("cause", c_int64), ("is_fault", c_int64), ("earlier", RawSide), ("later", RawSide))
+
+
 AddressVisitor = ctypes.CFUNCTYPE(None, c_void_p)
 
 # Each function's result, and then its parameters.
@@ -60,6 +93,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "require_initialisation": (None,),
     "exchange_attention_choice": (None,),
     "set_default_generator": (None, c_int, c_void_p),
+    "restart_stream_pools": (None,),
     "get_device": (c_int,),
     "set_device": (None, c_int),
     "get_stream": (c_int64, c_int),
@@ -81,6 +115,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "forbid_storage": (None, c_void_p, c_char_p),
     "list_storages": (None,),
     "forbid_listed_storages": (None, c_char_p),
+    # order/
+    "set_machinery": (None, c_char_p),
+    "open_pinned": (None, c_void_p),
+    "close_pinned": (None,),
+    "keep_guarding": (None,),
+    "check_launch": (c_bool, c_char_p, c_int, c_int64, c_bool, c_void_p),
+    "check_work": (c_bool, c_char_p, c_int, c_int64, c_char_p, c_int64),
+    "next_race": (c_bool, POINTER(RawRace)),
+    "finish_all_work": (None,),
+    "find_origin": (None, c_int64, POINTER(Origin)),
+    "begin_replay": (None, c_int, c_int64),
+    "begin_step": (None, POINTER(Origin), c_int64),
+    "end_replay": (None,),
     # operators.cpp
     "register_kernel": (c_void_p, *[c_char_p] * 8),
     "unregister_kernel": (None, c_void_p),

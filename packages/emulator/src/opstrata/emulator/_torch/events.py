@@ -5,11 +5,15 @@ import warnings
 import weakref
 from collections.abc import Callable
 
-from opstrata.emulator._runtime.session import current_runtime, unsupported
+from opstrata.emulator._runtime.session import current_runtime, report_races, unsupported
 from opstrata.emulator._torch.binding import BODY_KEY, call_own_op, native, own_library
 from opstrata.emulator._torch.runtime import runtime
 
 _SYNC = "called a synchronizing CUDA operation"
+_ISOLATION = (
+    "dependency created on uncaptured work in another stream. A stream joins a capture by waiting "
+    "for one that is in it, before its own work; wait for earlier work before the capture begins"
+)
 
 
 class NeedsValues(Exception):
@@ -18,14 +22,22 @@ class NeedsValues(Exception):
 
 @functools.cache
 def listen() -> None:
-    own_library().define("hear(str event, int number, str text, int handle) -> ()")
+    own_library().define("hear(str event, int number, str text, int handle, int stream) -> ()")
     own_library().impl("hear", _hear, BODY_KEY)
 
 
-def _hear(event: str, number: int, text: str, handle: int) -> None:
+def _hear(event: str, number: int, text: str, handle: int, stream: int) -> None:
     """`number` is a capture's, or 0."""
-    if event == "step":
-        _add_step(number, text, _Step(handle))
+    if event == "races":
+        report_races()
+    elif event == "step":
+        _add_step(number, stream, text, _Step(handle))
+    elif event == "record":
+        runtime().captures[number].add_record(stream, handle)
+    elif event == "wait for record":
+        runtime().captures[number].add_wait(stream, handle)
+    elif event == "outside wait":
+        raise runtime().captures[number].invalidated(_ISOLATION)
     elif event == "wait":
         _note_wait(number)
     elif event == "forbidden":
@@ -78,7 +90,7 @@ class _Step:
         return found
 
 
-def _add_step(capture: int, name: str, step: _Step) -> None:
+def _add_step(capture: int, stream: int, name: str, step: _Step) -> None:
     used = []
     for number, address in enumerate(step.addresses(), 1):
         block = runtime().block_at(address)
@@ -87,4 +99,4 @@ def _add_step(capture: int, name: str, step: _Step) -> None:
                 runtime().captures[capture].invalidated("an illegal memory access was encountered")
             )
         used.append((f"tensor {number}", block))
-    runtime().captures[capture].add(name, step, used)
+    runtime().captures[capture].add(stream, name, step, used)

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from opstrata.emulator._runtime.graphs import Capture, cuda_error
+from opstrata.emulator._runtime.races import Stream
 from opstrata.emulator._runtime.session import current_session
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.runtime import runtime
@@ -56,6 +57,12 @@ class CUDAGraph:
         capture, self._running = runtime().end_capture(self._running[0]), None
         if capture.is_invalidated:
             raise cuda_error("operation failed due to a previous error during capture")
+        if unjoined := capture.unjoined_streams():
+            stream = Stream(runtime().current_device, unjoined[0])
+            raise cuda_error(
+                f"capturing stream has unjoined work. Make it wait for {stream} before the capture "
+                "ends"
+            )
         self._capture = capture
 
     def replay(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from opstrata.emulator._base.imports import patched_on_import
 from opstrata.emulator._base.patching import Patch, patched, variables_set
-from opstrata.emulator._torch import cuda, events, smi
+from opstrata.emulator._torch import cuda, events, order, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
 from opstrata.emulator._torch.ops import attention_choice, libraries, registration
@@ -43,6 +43,7 @@ def emulated_torch() -> Iterator[None]:
         *cuda.shared_patches(),
         *attention_choice.patches(),
         *libraries.patches(),
+        *order.fault_handler_patches(),
         (_detect, "_started_gpus", _gpus),
         (_detect, "_unstarted_gpus", _gpus),
     ]
@@ -62,6 +63,7 @@ def _in_place_of_cuda(is_beside_real_gpu: bool) -> Iterator[None]:
     addresses.
     """
     events.listen()
+    order.name_machinery()
     native().replace_cuda(is_beside_real_gpu)
     native().exchange_attention_choice()
     try:

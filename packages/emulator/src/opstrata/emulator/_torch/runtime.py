@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,10 @@ from opstrata.emulator._base import gpus
 from opstrata.emulator._engine.address_space import Allocation
 from opstrata.emulator._runtime.graphs import Capture, cuda_error
 from opstrata.emulator._runtime.memory import Block
+from opstrata.emulator._runtime.races import Race
 from opstrata.emulator._runtime.session import current_runtime
-from opstrata.emulator._torch.binding import BlockFacts, call_own_op, native, settings
+from opstrata.emulator._torch import order
+from opstrata.emulator._torch.binding import BlockFacts, Origin, call_own_op, native, settings
 from opstrata.platforms import Platform
 
 _capture_numbers = itertools.count(1)
@@ -41,6 +43,9 @@ class NativeRuntime:
         device, devices = self.current_device, range(self.device_count)
         streams = [native().get_stream(index) for index in devices]
         self._configure()
+        native().finish_all_work()
+        if outer is None:
+            native().restart_stream_pools()
         native().set_device(0)
         for index in devices:
             native().set_stream(index, 0)
@@ -48,6 +53,8 @@ class NativeRuntime:
             yield
         finally:
             self.abandon_captures()
+            native().finish_all_work()
+            list(self.new_races())  # Its session has ended, so they are nobody's.
             native().set_device(device)
             for index, stream in zip(devices, streams, strict=True):
                 native().set_stream(index, stream)
@@ -103,8 +110,7 @@ class NativeRuntime:
         native().set_stream(self.current_device, stream)
 
     def synchronize(self, device: int) -> None:
-        if self.captures:
-            torch._C._accelerator_synchronizeDevice(device)
+        torch._C._accelerator_synchronizeDevice(device)
 
     # Memory.
 
@@ -121,19 +127,48 @@ class NativeRuntime:
     def watched_blocks_freed(self) -> int:
         return _captured_blocks_freed().value
 
+    # Order.
+
+    def open_pinned(self, block: Block) -> None:
+        native().open_pinned(block.allocation.address)
+
+    def close_pinned(self) -> None:
+        native().close_pinned()
+
+    def check_launch(
+        self, label: bytes, device: int, stream: int, is_dependent: bool, footprint: int
+    ) -> bool:
+        return bool(native().check_launch(label, device, stream, is_dependent, footprint))
+
+    def new_races(self) -> Iterator[Race]:
+        return order.new_races()
+
+    def origin_here(self, graph: int) -> Origin:
+        origin = Origin()
+        native().find_origin(graph, origin)
+        return origin
+
+    @contextmanager
+    def replaying(self) -> Iterator[Callable[[object, int], None]]:
+        native().begin_replay(self.current_device, self.current_stream())
+        try:
+            yield native().begin_step
+        finally:
+            native().end_replay()
+
     # Captures.
 
     def begin_capture(self, pool: int) -> int:
         """On the current stream. Gives its number in `captures`."""
         number = next(_capture_numbers)
-        self.captures[number] = Capture(self)
+        self.captures[number] = Capture(self, number, self.current_stream())
         native().begin_capture(self.current_device, self.current_stream(), number, pool)
         return number
 
     def end_capture(self, number: int) -> Capture:
         native().end_capture(number)
         capture = self.captures.pop(number)
-        if capture.is_invalidated:
+        if capture.is_invalidated or capture.unjoined_streams():
             self._failed_streams.add(self.current_stream())
         return capture
 

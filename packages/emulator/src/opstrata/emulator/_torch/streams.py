@@ -1,9 +1,12 @@
 """`torch.cuda.Stream` and `Event`. torch's own are thin layers over the real CUDA runtime."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from opstrata.emulator._runtime.session import current_runtime
 
 CUDA = 1  # torch's number for that type of device.
 
@@ -44,6 +47,9 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
     def __repr__(self) -> str:
         return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
@@ -60,6 +66,8 @@ class Event(torch.Event):
     """Stands in for `torch.cuda.Event`. Its clock is the host's."""
 
     _timer: torch.Event  # Its twin, since torch times no event of a subclass.
+    _is_timed: bool
+    _is_external: bool
 
     def __new__(
         cls,
@@ -70,11 +78,30 @@ class Event(torch.Event):
     ) -> Any:
         event = super().__new__(cls, torch.device("cuda"), enable_timing=enable_timing)
         event._timer = torch.Event("cuda", enable_timing=enable_timing)
+        event._is_timed, event._is_external = enable_timing, external
         return event
 
     def record(self, stream: Any = None) -> None:
+        if self._is_left_to_replay(stream, self.record):
+            return
         super().record(stream)
-        self._timer.record(stream)
+        if self._is_timed:
+            self._timer.record(stream)
+
+    def wait(self, stream: Any = None) -> None:
+        if not self._is_left_to_replay(stream, self.wait):
+            super().wait(stream)
+
+    def _is_left_to_replay(self, stream: Any, call: Callable[[], None]) -> bool:
+        """In a capture an external event orders nothing. Each replay records it or waits for it."""
+        runtime = current_runtime()
+        if runtime is None or not self._is_external:
+            return False
+        handle = runtime.current_stream() if stream is None else stream.stream_id
+        capture = runtime.capture_on_stream(handle)
+        if capture is not None:
+            capture.add(handle, "an event", call)
+        return capture is not None
 
     def elapsed_time(self, end_event: Any) -> float:
         return self._timer.elapsed_time(getattr(end_event, "_timer", end_event))

@@ -1,14 +1,19 @@
 """Give the GPU a piece of work that is written in Python, such as a collective."""
 
+import array
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
+from opstrata.emulator._runtime.races import FIRST_COLLECTIVE_STREAM, Mode
+from opstrata.emulator._runtime.session import report_races
+from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.runtime import runtime
 from opstrata.emulator._torch.streams import ExternalStream
 
-_own_streams = itertools.count(2**20)
+_collective_streams = itertools.count(FIRST_COLLECTIVE_STREAM)
 
 
 def submit(
@@ -21,15 +26,30 @@ def submit(
 
     A graph keeps `run`, which therefore must not keep the tensors' memory in use.
     """
-    capture = runtime().capture_on_stream(runtime().current_stream())
+    touched = [(Mode.READ, each) for each in reads if each.numel()]
+    touched += [(Mode.WRITE, each) for each in writes if each.numel()]
+    layouts = array.array("q")  # As `check_work` in native/order/work.cpp reads them.
+    for mode, tensor in touched:
+        layouts.extend([mode, tensor.data_ptr(), tensor.itemsize, tensor.dim()])
+        layouts.extend([*tensor.shape, *tensor.stride()])
+    checked = functools.partial(_run_checked, name, run, layouts.tobytes(), len(touched))
+    stream = runtime().current_stream()
+    capture = runtime().capture_on_stream(stream)
     if capture is None:
-        run()
+        checked()
         return
-    blocks = [runtime().block_at(each.data_ptr()) for each in (*reads, *writes)]
-    capture.add(name, run, [("a tensor", block) for block in blocks if block is not None])
+    blocks = [runtime().block_at(tensor.data_ptr()) for _, tensor in touched]
+    capture.add(stream, name, checked, [("a tensor", block) for block in blocks if block])
+
+
+def _run_checked(name: str, run: Callable[[], object], layouts: bytes, count: int) -> None:
+    run()
+    stream = runtime().current_device, runtime().current_stream()
+    if native().check_work(name.replace(" ", "_").encode(), *stream, layouts, count):
+        report_races()
 
 
 def collective_stream(device: int) -> torch.Stream:
     """A new stream of NCCL's own. A finding that involves it advises `work.wait()`."""
-    stream: torch.Stream = ExternalStream(next(_own_streams), device)
+    stream: torch.Stream = ExternalStream(next(_collective_streams), device)
     return stream

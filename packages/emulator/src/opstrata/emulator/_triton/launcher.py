@@ -23,6 +23,7 @@ class Launcher:
     def __init__(self, compiled: Any) -> None:
         self._compiled = compiled
         self._facts = compiled.emulated_metadata
+        self._is_dependent = bool(getattr(self._facts, "launch_pdl", False))
 
     @functools.cached_property
     def _kernel(self) -> Kernel:
@@ -101,13 +102,18 @@ class Launcher:
         parameters = [each.view if isinstance(each, Pointer) else each for each in flat]
         launch = Launch(kernel.name, grid, runtime.current_device if runtime else 0)
         _check_devices(session, launch, pointers)
-        prepared = PreparedLaunch(kernel, barriers, launch, parameters)
+        pinned = [each.block for each in pointers if each.block and each.block.device is None]
+        prepared = PreparedLaunch(
+            kernel, barriers, launch, parameters, stream or 0, self._is_dependent, pinned
+        )
         capture = runtime.capture_on_stream(stream) if runtime else None
         if capture is None:
             prepared.run(session, [each.storage for each in pointers])
         else:
             used = [(each.view.name, each.block) for each in pointers if each.block is not None]
-            capture.add(kernel.name, lambda: prepared.run(current_session() or session), used)
+            capture.add(
+                stream, kernel.name, lambda: prepared.run(current_session() or session), used
+            )
 
 
 def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) -> None:

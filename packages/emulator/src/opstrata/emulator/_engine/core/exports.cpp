@@ -180,6 +180,9 @@ Status run_launch(Launch* launch, Index until_work, Progress* progress) {
   return status;
 }
 
+// For the device. It lasts as long as the launch.
+const footprint::Footprint* footprint_of(Launch* launch) { return &launch->touches.gathered(); }
+
 // Calls `visit` with each meeting: its two instructions, a program, view and address at which they
 // met, and the pairs of lanes.
 using MeetingVisitor = void (*)(Index, Index, Index, Index, Index, const Index*, Index);

@@ -107,6 +107,7 @@ void Launch::start_next_program() {
   }
   current_->number = started++;
   current_->signals = 0;
+  current_->has_waited = current_->has_released = false;
   current_->unfenced_store = -1;
   races.start(*current_);
 }

@@ -8,6 +8,7 @@
 
 #include "checks/barriers.h"
 #include "checks/races.h"
+#include "checks/touches.h"
 #include "checks/traffic.h"
 #include "core/address_space.h"
 #include "core/machine.h"
@@ -98,6 +99,7 @@ struct Launch {
   RaceDetector races;
   BarrierLog barriers;
   Traffic traffic;
+  TouchLog touches;
   std::vector<Finding> findings;
   std::vector<Store> stores;
   Index work = 0;

@@ -78,6 +78,8 @@ struct Program {
   std::vector<LoopState> loops;
   bool loop_advanced = false;
   Index signals = 0;
+  bool has_waited = false;    // By `gdc_wait`.
+  bool has_released = false;  // By `gdc_launch_dependents`.
   Index unfenced_store = -1;  // Its latest store by several threads, unless a barrier has followed.
   Index blocked_at_version = 0;
   Index blocked_by = 0;  // The instruction that ends the loop in which it waits.

@@ -110,12 +110,14 @@ void load(Program& program, const Instruction& instruction) {
   for (const Index lane : access.stray_lanes()) out[lane] = 0;
 
   bool was_poisoned = false;
+  const Mode mode = options.is_volatile || options.acquires ? Mode::kAtomic : Mode::kRead;
   const View* holder = launch.settings.counts_bytes ? nullptr : access.view_if_scattered();
   if (holder && !holder->allocation->is_written) {
     const Pointer* pointers = program.lanes<Pointer>(instruction.in[0]);
     for (Index lane = 0; lane < lanes; ++lane) {
       if (!mask || mask[lane]) out[lane] = *reinterpret_cast<T*>(address_of(pointers[lane]));
     }
+    launch.touches.note_scattered(program, *holder, pointers, mask, lanes, sizeof(T), mode);
     was_poisoned = holder->allocation->was_poisoned;
   } else {
     std::vector<Run> runs;
@@ -134,6 +136,7 @@ void load(Program& program, const Instruction& instruction) {
       } else {
         std::memcpy(out + run.lane, bytes_at(run.address), run.bytes());
       }
+      launch.touches.note(program, run, mode);
       was_poisoned |= allocation.was_poisoned;
       if (launch.settings.counts_bytes) runs.push_back(run);
     });
@@ -180,6 +183,7 @@ void store(Program& program, const Instruction& instruction) {
                        reinterpret_cast<const Byte*>(stored));
     may_overlap |= run.address < highest;
     highest = std::max(highest, run.address + run.bytes());
+    launch.touches.note(program, run, changes ? Mode::kWrite : Mode::kRewrite);
     launch.traffic.write(run.bytes());
     launch.log_store(instruction, run);
     if (!changes) return;
@@ -214,6 +218,7 @@ void atomic(Program& program, const Instruction& instruction) {
   access.for_each_run([&](const Run& run) {
     const Allocation& allocation = *run.view->allocation;
     if (options.acquires) acquire(program, run, options.acquires);
+    launch.touches.note(program, run, Mode::kAtomic);
     launch.traffic.write(2 * run.bytes());
     launch.log_store(instruction, run);
     bool changes = false;
@@ -344,6 +349,11 @@ void define_memory() {
   define("add_to_pointer.i64", add_to_pointer<std::int64_t>);
   define("make_pointer", make_pointer);
   define("address_of", remove_tag);
+  define("grid_wait", [](Program& program, const Instruction&) {
+    program.launch.touches.wait_for_launch_before(program);
+  });
+  define("grid_launch_dependents",
+         [](Program& program, const Instruction&) { program.has_released = true; });
   define("barrier", [](Program& program, const Instruction&) {
     program.launch.barriers.forget_accesses();
     program.unfenced_store = -1;

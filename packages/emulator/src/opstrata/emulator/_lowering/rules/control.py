@@ -155,6 +155,11 @@ def _print(to: Translator, operation: Operation, *values: Value) -> None:
         to.execute("print", None, wide, options=options)
 
 
-@rule("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents")
-def _dependent_launch(to: Translator, operation: Operation) -> None:
-    """Launches run one after another, so the one before has always finished."""
+@rule("tt.grid_dependency_wait")
+def _wait_for_launch_before(to: Translator, operation: Operation) -> None:
+    to.execute("grid_wait")
+
+
+@rule("tt.grid_dependency_launch_dependents")
+def _release_launch_after(to: Translator, operation: Operation) -> None:
+    to.execute("grid_launch_dependents")

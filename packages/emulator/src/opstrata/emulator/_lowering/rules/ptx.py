@@ -344,6 +344,11 @@ def _fence(to: Translator, statement: Statement) -> None:
     to.program.has_fence = True
 
 
-@_meaning("griddepcontrol nanosleep s_waitcnt s_nop s_sleep", "wait launch_dependents")
+@_meaning("griddepcontrol", "wait launch_dependents")
+def _grid_dependency(to: Translator, statement: Statement) -> None:
+    to.execute("grid_wait" if "wait" in statement.modifiers else "grid_launch_dependents")
+
+
+@_meaning("nanosleep s_waitcnt s_nop s_sleep")
 def _wait(to: Translator, statement: Statement) -> None:
-    """Launches and accesses finish in order here, so there is never anything to wait for."""
+    """A program's accesses finish in order here, so there is never anything to wait for."""

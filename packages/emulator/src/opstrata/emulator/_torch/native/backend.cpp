@@ -110,6 +110,11 @@ EXPORTED void set_default_generator(int device, c10::GeneratorImpl* generator) {
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
 
+// So that a program's streams are the same ones in each emulate() block.
+EXPORTED void restart_stream_pools() {
+  for (auto& count : streams_handed_out) count = 0;
+}
+
 EXPORTED int get_device() { return thread.device; }
 EXPORTED void set_device(int device) { thread.device = device; }
 EXPORTED Index get_stream(int device) { return thread.streams[device]; }

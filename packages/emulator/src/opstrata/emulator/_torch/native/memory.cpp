@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "order/work.h"
 #include "pages.h"
 
 namespace emulator {
@@ -62,13 +63,14 @@ void set_in_use(Block& block, bool is_in_use) {
   usage.peak_allocated = std::max(usage.peak_allocated, usage.allocated);
 }
 
-void map(const BlockRef& block) {
+void map(const BlockRef& block, Index graph = 0) {
   block->serial = ++tables.serials;
   tables.mapped.emplace(block->begin, block);
   Usage& usage = usage_of(block->device);
   usage.reserved += block->capacity;
   usage.peak_reserved = std::max(usage.peak_reserved, usage.reserved);
   set_in_use(*block, true);
+  order::hand_out(*block, graph);
 }
 
 // The caller drops the reference once it has let go of the lock.
@@ -82,18 +84,26 @@ BlockRef unmap(Block& block) {
 BlockRef put_back(Block& block) {
   if (!block.is_in_use) return {};
   set_in_use(block, false);
+  order::take_back(block);
   const auto pool = tables.pools.find(block.pool);
   if (pool == tables.pools.end()) return unmap(block);
+  const auto capture = captures.find(block.tenancy.stream->stream);
+  block.tenancy.freed_in = capture == captures.end() ? 0 : capture->second.number;
   pool->second.free.emplace(block.capacity, &block);
   return {};
 }
 
-BlockRef take_from(Pool& pool, c10::DeviceIndex device, Index capacity) {
+// A block serves only the stream that it was made for. One that `record_stream` has given to
+// another is not used again in the same capture.
+BlockRef take_from(Pool& pool, c10::DeviceIndex device, Index capacity, Index graph) {
   for (auto each = pool.free.lower_bound(capacity); each != pool.free.end(); ++each) {
     Block* block = each->second;
-    if (block->device != device) continue;
+    const order::Tenancy& tenancy = block->tenancy;
+    if (tenancy.stream->stream != current_stream(device)) continue;
+    if (graph && tenancy.freed_in == graph && !tenancy.recorded.empty()) continue;
     pool.free.erase(each);
     set_in_use(*block, true);
+    order::hand_out(*block, graph);
     return BlockRef::reclaim_copy(block);
   }
   return {};
@@ -133,21 +143,24 @@ void require_room(c10::DeviceIndex device, Index capacity) {
 }
 
 BlockRef new_block(c10::DeviceIndex device, std::size_t size) {
-  const Index capacity = pages::rounded_up(size, pages::kAlignment);
+  // Pinned memory has pages of its own, so that they can be protected.
+  const Index alignment = device == kPinned ? getpagesize() : pages::kAlignment;
+  const Index capacity = pages::rounded_up(size, alignment);
+  Capture capture;
   Index pool = 0;
   if (device != kPinned) {
-    const Capture capture = capture_on(current_stream(device));
+    capture = capture_on(current_stream(device));
     pool = capture.number ? capture.pool : thread.pool;
   }
   if (pool) {
     const std::lock_guard held(lock);
-    if (BlockRef block = take_from(tables.pools[pool], device, capacity)) {
+    if (BlockRef block = take_from(tables.pools[pool], device, capacity, capture.number)) {
       block->size = size;
       return block;
     }
   }
   require_room(device, capacity);
-  char* begin = pages::allocate(capacity);
+  char* begin = pages::allocate(capacity, alignment);
   if (!begin) unsupported("the host has too little memory to emulate this");
   BlockRef block = c10::make_intrusive<Block>();
   block->begin = begin;
@@ -156,7 +169,7 @@ BlockRef new_block(c10::DeviceIndex device, std::size_t size) {
   block->device = device;
   block->pool = pool;
   const std::lock_guard held(lock);
-  map(block);
+  map(block, capture.number);
   return block;
 }
 
@@ -247,6 +260,7 @@ c10::DataPtr lend(const c10::Storage& storage) {
   BlockRef block = block_of(storage);
   if (storage.device().is_cuda()) {
     TORCH_CHECK(block, "this tensor is not in the emulated GPU's memory");
+    block->tenancy.is_shared_on_purpose = true;
     return borrow(std::move(block), storage.mutable_data(), device);
   }
   if (!block) return over_host_storage(storage, 0);
@@ -305,18 +319,20 @@ EXPORTED void release_pool(Index number) {
 
 EXPORTED void set_thread_pool(Index pool) { thread.pool = pool; }
 
+// Inductor's CUDA graphs keep a pool's books themselves, with the next five functions.
 EXPORTED void visit_blocks_in_use(Index pool, void (*visit)(const void*)) {
   std::vector<const void*> addresses;
   {
     const std::lock_guard held(lock);
     for (const auto& [address, block] : tables.mapped) {
-      if (block->pool == pool && block->is_in_use) addresses.push_back(address);
+      if (block->pool != pool) continue;
+      block->tenancy.is_shared_on_purpose = true;
+      if (block->is_in_use) addresses.push_back(address);
     }
   }
   for (const void* address : addresses) visit(address);
 }
 
-// Inductor's CUDA graphs keep a pool's books themselves, with the next four functions.
 EXPORTED void set_block_in_use(const void* address, bool is_in_use) {
   const BlockRef block = block_at(address);
   if (!block) return;

@@ -4,6 +4,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Storage.h>
 
+#include "order/history.h"
 #include "state.h"
 
 namespace emulator {
@@ -27,6 +28,8 @@ struct Block : c10::intrusive_ptr_target {
   bool is_poisoned = false;  // Whether a part of it may never have been written.
   bool is_captured = false;
   c10::Storage lender;  // Whose memory this is, if it is not the allocator's own.
+  order::History history;
+  order::Tenancy tenancy;
 };
 
 using BlockRef = c10::intrusive_ptr<Block>;

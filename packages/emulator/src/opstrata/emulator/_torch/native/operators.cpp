@@ -38,20 +38,52 @@ class HostKernel final : public c10::OperatorKernel {
     const Unobserved unobserved;
     const StreamKey stream = current_stream(thread.device);
     const Index capture = capture_on(stream).number;
-    if ((capture || settings.reports_waits) && host_waits(schema, rule_, values, capture))
-      wait_for(stream);
+    const bool waits = host_waits(schema, rule_, values, capture);
+    if (waits) announce_wait(stream);
 
     if (settings.skips_work) {
       values = skip(op, values);
     } else if (capture) {
       values = record(op, values, capture);
-    } else {
+    } else if (!settings.device_count) {
       run(op, values);
+    } else {
+      run_in_order(op, values, waits);
     }
     push_results(stack, std::move(values));
   }
 
  private:
+  void run_in_order(const c10::OperatorHandle& op, Stack& values, bool waits) const {
+    const StreamKey stream = current_stream(thread.device);
+    // An op that waits to learn its result's shape still has that result to write.
+    const bool waits_for_result =
+        rule_.is_copy ? waits || lands_at_once(values) : waits && rule_.gives_number;
+    if (waits && !waits_for_result) order::host_waited_for(stream);
+    // A copy between two GPUs waits for the current stream of each, and each waits for it.
+    const std::optional<StreamKey> peer = rule_.is_copy ? peer_stream(values) : std::nullopt;
+    if (peer) order::make_wait(stream, *peer);
+    {
+      order::OpWork work(op.schema(), rule_, values, /*are_aliases=*/false);
+      run(op, values);
+      work.finish(values);
+    }
+    if (peer) order::make_wait(*peer, stream);
+    if (waits_for_result) order::host_waited_for(stream);
+    order::report_races();
+  }
+
+  static bool lands_at_once(const Stack& copy) {
+    const Tensor &target = copy[0].toTensor(), &source = copy[1].toTensor();
+    return target.is_cpu() && target.numel() && !order::is_deferred(target, source);
+  }
+
+  static std::optional<StreamKey> peer_stream(const Stack& copy) {
+    const Tensor& source = copy[1].toTensor();
+    if (!source.is_cuda() || source.get_device() == thread.device) return std::nullopt;
+    return current_stream(source.get_device());
+  }
+
   void run(const c10::OperatorHandle& op, Stack& values) const {
     HostView view;
     for (IValue& argument : values) argument = view.to_host(argument);
@@ -67,7 +99,8 @@ class HostKernel final : public c10::OperatorKernel {
   Stack record(const c10::OperatorHandle& op, const Stack& arguments, Index capture) const {
     Stack results = Outline(op, rule_, arguments).results();
     auto* step = new Step(op, rule_, arguments, results);  // Python's from here on.
-    tell("step", capture, c10::toString(op.operator_name()), reinterpret_cast<Index>(step));
+    tell("step", capture, c10::toString(op.operator_name()), reinterpret_cast<Index>(step),
+         thread.streams[thread.device]);
     return results;
   }
 
@@ -124,8 +157,12 @@ void drop_storage(const c10::OperatorHandle&, Stack* stack) {
   fields.set_sizes_and_strides(c10::IntArrayRef{0}, c10::IntArrayRef{1}, 0);
 }
 
-// No work is ever outstanding, so memory can always be freed.
-void record_stream(const c10::OperatorHandle& op, Stack* stack) { pop_arguments(op, stack); }
+void record_stream(const c10::OperatorHandle& op, Stack* stack) {
+  const Stack arguments = pop_arguments(op, stack);
+  const c10::Stream stream = arguments[1].toStream();
+  order::record_stream(arguments[0].toTensor().storage().data_ptr(),
+                       {stream.device_index(), stream.id()});
+}
 
 // The emulator's own ops, which binding.py defines.
 void replay(const c10::OperatorHandle&, Stack* stack) {
@@ -180,10 +217,10 @@ struct Silence final : c10::WarningHandler {
 
 }  // namespace
 
-void tell(const char* event, Index number, const std::string& text, Index handle) {
+void tell(const char* event, Index number, const std::string& text, Index handle, Index stream) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_emulator::hear", "");
   const Unobserved unobserved;
-  Stack stack{event, number, text, handle};
+  Stack stack{event, number, text, handle, stream};
   op.callBoxedForDispatchKey(kBodyKey, stack);
 }
 

@@ -7,20 +7,15 @@
 
 #include "computing.h"
 #include "host_view.h"
-
-extern "C" {
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-void PyErr_Clear();
-}
+#include "order/op_work.h"
+#include "python.h"
 
 namespace emulator {
 
 // A kernel in Python leaves its exception set, even once that has been caught here.
 inline void clear_python_error() {
-  const int state = PyGILState_Ensure();
+  const HeldGil held;
   PyErr_Clear();
-  PyGILState_Release(state);
 }
 
 inline Tensor empty_on_device(c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -125,31 +120,40 @@ class Step {
     for (const IValue& argument : arguments)
       arguments_.push_back(
           view.to_host(map_tensors(argument, [this](auto& t) { return kept(t); })));
-    for (const IValue& result : results) {
-      for_each_tensor(result, [&](const Tensor& each) {
-        results_.push_back(view.to_host(IValue(kept(each))).toTensor());
-      });
-    }
+    for (const IValue& result : results)
+      results_.push_back(view.to_host(map_tensors(result, [this](auto& t) { return kept(t); })));
   }
 
   void replay() const {
     const OnDevice on_device(device_);
-    Stack stack = arguments_;
-    compute(op_, rule_, stack);
-    if (rule_.is_collective) wait_for_work(stack.back());
-    std::size_t number = 0;
-    for (const IValue& result : stack) {
-      for_each_tensor(result, [&](const Tensor& value) {
-        const Tensor& target = results_.at(number++);
+    {
+      order::OpWork work(op_.schema(), rule_, arguments_, /*are_aliases=*/true);
+      Stack stack = arguments_;
+      compute(op_, rule_, stack);
+      if (rule_.is_collective) wait_for_work(stack.back());
+      store(stack);
+      work.finish(results_);
+    }
+    order::report_races();
+  }
+
+  std::vector<const void*> addresses;  // Of each tensor that it touches.
+
+ private:
+  void store(const Stack& values) const {
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      c10::SmallVector<Tensor, 2> targets;
+      for_each_tensor(results_[i], [&](const Tensor& target) { targets.push_back(target); });
+      std::size_t number = 0;
+      for_each_tensor(values[i], [&](const Tensor& value) {
+        if (number == targets.size()) return;
+        const Tensor& target = targets[number++];
         if (target.is_same(value) || !target.numel()) return;
         if (value.numel() == target.numel()) target.copy_(value.reshape(target.sizes()));
       });
     }
   }
 
-  std::vector<const void*> addresses;  // Of each tensor that it touches.
-
- private:
   // A number from the host is baked in. Pinned memory is read anew, if it is copied from.
   Tensor kept(const Tensor& tensor) {
     if (!tensor.is_cuda() && !rule_.is_copy) {
@@ -165,8 +169,7 @@ class Step {
   const c10::OperatorHandle op_;
   const Rule rule_;
   const c10::DeviceIndex device_;
-  Stack arguments_;
-  std::vector<Tensor> results_;
+  Stack arguments_, results_;
 };
 
 }  // namespace emulator

@@ -47,9 +47,9 @@ inline void poison(char* begin, std::size_t size) {
   std::fill_n(reinterpret_cast<std::uint16_t*>(begin + done), (size - done) / 2, kPoison);
 }
 
-// Null if the host has no room. `size` is a multiple of kAlignment.
-inline char* allocate(std::size_t size) {
-  if (size < kLeastMapped) return static_cast<char*>(std::aligned_alloc(kAlignment, size));
+// Null if the host has no room. `size` is a multiple of `alignment`, which is at most a page.
+inline char* allocate(std::size_t size, std::size_t alignment) {
+  if (size < kLeastMapped) return static_cast<char*>(std::aligned_alloc(alignment, size));
   void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, kAnonymous, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
   static const bool wants_huge_pages = std::getenv("THP_MEM_ALLOC_ENABLE");  // torch's own switch.

@@ -84,6 +84,8 @@ inline bool host_waits(const c10::FunctionSchema& schema, const Rule& rule,
                        c10::ArrayRef<IValue> arguments, bool is_captured) {
   if (rule.is_copy) return copy_waits(arguments, is_captured);
   if (rule.is_indexing) return indexing_waits(arguments);
+  if (rule.reads_value)
+    return arguments[*schema.argumentIndexWithName("value")].toTensor().is_cuda();
   if (!rule.waits) return false;
   const auto known_size = schema.argumentIndexWithName("output_size");
   return !known_size || arguments[*known_size].isNone();

@@ -4,6 +4,7 @@
 #include <bitset>
 #include <sstream>
 
+#include "order/lines.h"
 #include "tensors.h"
 
 namespace emulator {
@@ -40,15 +41,27 @@ class Dtypes {
   std::bitset<static_cast<int>(c10::ScalarType::NumOptions)> members_;
 };
 
+// See `Access` in order/history.h.
+inline const char* label_of(const c10::FunctionSchema& schema) {
+  std::string label = schema.name();
+  for (const c10::Argument& argument : schema.arguments()) label += " " + argument.name();
+  return order::interned(label);
+}
+
 struct Rule {
   Rule(const c10::OperatorHandle& op, const std::string& traits, const char* refused,
        const char* widened, const char* with_body)
-      : refused(refused),
+      : label(label_of(op.schema())),
+        refused(refused),
         widened(widened),
         with_body(with_body),
         is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
-        waits(op.hasTag(at::Tag::data_dependent_output) ||
-              op.hasTag(at::Tag::dynamic_output_shape)),
+        gives_number(op.hasTag(at::Tag::data_dependent_output)),
+        waits(gives_number || op.hasTag(at::Tag::dynamic_output_shape)),
+        reads_value(has_word(traits, "reads_value")),
+        picks_slices(has_word(traits, "picks_slices")),
+        picks_elements(has_word(traits, "picks_elements")),
+        is_atomic(has_word(traits, "atomic")),
         is_collective(has_word(traits, "collective")),
         is_copy(has_word(traits, "copy")),
         is_fill(has_word(traits, "fill")),
@@ -61,9 +74,11 @@ struct Rule {
         takes_host_numbers(has_word(traits, "host_numbers") ||
                            !op.schema().name().starts_with("aten::")) {}
 
+  const char* label;
   Dtypes refused, widened, with_body;
-  bool is_random, waits, is_collective, is_copy, is_fill, is_indexing, is_scaled_sum, is_division,
-      is_softmax, is_product;
+  bool is_random, gives_number, waits, reads_value, picks_slices, picks_elements, is_atomic;
+  bool is_collective, is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_softmax,
+      is_product;
   bool takes_host_tensors, takes_host_numbers;
 };
 

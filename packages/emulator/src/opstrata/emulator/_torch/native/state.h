@@ -39,7 +39,8 @@ inline thread_local ThreadState thread;
 inline std::mutex& lock = *new std::mutex;
 
 // Tell Python, which may raise. See `_hear` in events.py.
-void tell(const char* event, Index number = 0, const std::string& text = "", Index handle = 0);
+void tell(const char* event, Index number = 0, const std::string& text = "", Index handle = 0,
+          Index stream = 0);
 
 [[noreturn]] inline void unsupported(const std::string& reason) {
   tell("unsupported", 0, reason);
@@ -88,8 +89,8 @@ inline Capture capture_on(StreamKey stream) {
   return found == captures.end() ? Capture{} : found->second;
 }
 
-// The host waits for the stream, as in `.item()`.
-inline void wait_for(StreamKey stream) {
+// The host is about to wait for the stream, as in `.item()`, which a capture refuses.
+inline void announce_wait(StreamKey stream) {
   const Index capture = capture_on(stream).number;
   if (capture || settings.reports_waits) tell("wait", capture);
 }

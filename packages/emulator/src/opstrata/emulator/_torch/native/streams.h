@@ -1,19 +1,25 @@
-// torch's view of devices, streams and events. Work runs as soon as it is launched, so streams and
-// events matter only to a capture.
+// torch's view of devices, streams and events. Work runs as soon as it is launched, so a wait only
+// moves a clock, or in a capture becomes a step.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
 
-#include "state.h"
+#include "order/work.h"
 
 namespace emulator {
 
 struct Event {
   std::chrono::steady_clock::time_point time;
-  Capture capture;  // The one in which it was last recorded.
+  Capture capture;   // The one in which it was last recorded.
+  Index record = 0;  // A number for that record, if it was in one.
+  order::Clock clock;
 };
+
+// As in torch, each GPU has 32 streams of each priority, which are handed out in turn.
+constexpr int kPooledStreams = 32, kPriorities = 4;
+inline std::array<std::atomic<unsigned>, kMostDevices * kPriorities> streams_handed_out;
 
 inline bool is_running(const Capture& capture) {
   if (!capture.number) return false;
@@ -52,13 +58,15 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
 
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    static std::atomic<c10::StreamId> latest;
-    return stream_on(device, ++latest);
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    const int pool =
+        resolved(device.index()) * kPriorities + std::clamp(-priority, 0, kPriorities - 1);
+    return stream_on(device,
+                     1 + pool * kPooledStreams + streams_handed_out[pool]++ % kPooledStreams);
   }
 
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return getNewStream(device, 0);
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool is_urgent) const override {
+    return getNewStream(device, is_urgent ? -kPriorities : 0);
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -74,12 +82,21 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
   bool isStreamCapturing(const c10::Stream& stream) const { return capture_on(key(stream)).number; }
 
+  // The answer is always that the work is done, and so the host then knows that.
   bool queryStream(const c10::Stream& stream) const override {
     if (const Index capture = capture_on(key(stream)).number) tell("forbidden", capture);
+    order::host_waited_for(key(stream));
     return true;
   }
 
-  void synchronizeStream(const c10::Stream& stream) const override { wait_for(key(stream)); }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    announce_wait(key(stream));
+    order::host_waited_for(key(stream));
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    order::record_stream(data, key(stream));
+  }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
     device = resolved(device);
@@ -91,12 +108,22 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
       }
     }
     if (capture) tell("forbidden", capture);
+    order::host_waited_for_gpu(device);
   }
 
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
+  void record(void** slot, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag) const override {
-    if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = {std::chrono::steady_clock::now(), capture_on(key(stream))};
+    static std::atomic<Index> records;
+    if (!*slot) *slot = new Event;
+    Event& event = *static_cast<Event*>(*slot);
+    event.time = std::chrono::steady_clock::now();
+    event.capture = capture_on(key(stream));
+    if (event.capture.number) {
+      event.record = ++records;
+      return tell("record", event.capture.number, "", event.record, stream.id());
+    }
+    const std::lock_guard held(lock);
+    event.clock = order::timeline_for(key(stream)).record();
   }
 
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
@@ -104,10 +131,18 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   }
 
   // A stream that waits for an event of a capture joins that capture.
-  void block(void* event, const c10::Stream& stream) const override {
-    if (!event || !is_running(static_cast<Event*>(event)->capture)) return;
+  void block(void* handle, const c10::Stream& stream) const override {
+    if (!handle) return;
+    const Event& event = *static_cast<Event*>(handle);
+    const Index own = capture_on(key(stream)).number;
+    if (own && own != event.capture.number) tell("outside wait", own, "", 0, stream.id());
+    if (!is_running(event.capture)) {
+      const std::lock_guard held(lock);
+      return order::timeline_for(key(stream)).seen.join(event.clock);
+    }
+    tell("wait for record", event.capture.number, "", event.record, stream.id());
     const std::lock_guard held(lock);
-    captures[key(stream)] = static_cast<Event*>(event)->capture;
+    captures[key(stream)] = event.capture;
   }
 
   bool queryEvent(void* event) const override {
@@ -115,9 +150,11 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     return true;
   }
 
-  void synchronizeEvent(void* event) const override {
-    if (event && is_running(static_cast<Event*>(event)->capture))
-      tell("captured event", static_cast<Event*>(event)->capture.number);
+  void synchronizeEvent(void* handle) const override {
+    if (!handle) return;
+    const Event& event = *static_cast<Event*>(handle);
+    if (is_running(event.capture)) tell("captured event", event.capture.number);
+    order::host_waited_for(event.clock);
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {

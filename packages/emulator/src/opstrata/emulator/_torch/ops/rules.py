@@ -20,6 +20,10 @@ Trait = Literal[
     "copy",  # It copies between devices.
     "fill",  # It fills a tensor, which for zeros needs no memory.
     "indexing",  # Its second argument is a list of indices, which may be on the host.
+    "picks_slices",  # Of its first tensor it touches only slices, as `index_select` does.
+    "picks_elements",  # Or only elements, as `gather` does.
+    "atomic",  # It writes with atomic adds.
+    "reads_value",  # The host reads its `value`, and so waits if that is on the GPU.
     "host_tensors",  # Any of its tensors may be on the host.
     "host_numbers",  # One of no dimensions may, as in any op that is not aten's.
     "division",  # Its body runs only where its second argument has an integer zero.
