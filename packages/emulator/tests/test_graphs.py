@@ -132,6 +132,7 @@ def test_only_streams_that_joined_the_capture_are_captured():
         with torch.cuda.stream(torch.cuda.Stream()):
             apart += 1
         other_gpu += 1
+    torch.cuda.synchronize()
     assert (joined.item(), apart.item(), other_gpu.item()) == (0, 1, 1)
     graph.replay()
     assert (joined.item(), apart.item(), other_gpu.item()) == (1, 1, 1)

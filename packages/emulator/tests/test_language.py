@@ -208,6 +208,7 @@ def copy_by_descriptor(source, out, rows):
 def test_descriptors_pad_and_clip_and_need_an_allocator_on_hopper():
     x, out = torch.randn(12, 16, device="cuda"), torch.empty(12, 16, device="cuda")
     source = TensorDescriptor.from_tensor(x, [8, 16])
+    triton.set_allocator(triton.runtime._allocation.NullAllocator())  # Inductor may have set one.
     with pytest.raises(RuntimeError, match="allocator"):
         copy_by_descriptor[(2,)](source, out, 12)
     with emulate("a100"):

@@ -119,6 +119,7 @@ def test_what_a_gpu_refuses_is_refused(call, error, words):
 def test_a_kernel_reaches_pinned_memory():
     pinned = torch.zeros(2, pin_memory=True)
     scale_kernel[(1,)](torch.ones(2).pin_memory(), pinned, 2.0, 2)
+    torch.cuda.synchronize()
     assert (pinned.tolist(), pinned.device, pinned.is_pinned()) == ([2, 2], HOST, True)
     assert not pinned.clone().is_pinned()
 
@@ -128,6 +129,7 @@ def test_a_launch_on_another_gpu_than_its_tensors_is_a_hazard(gpu):
     with torch.cuda.device(x.device):
         scale(x, 2.0)
     assert gpu.hazards == []
+    torch.cuda.synchronize(x.device)
     scale(x, 2.0)
     assert [(hazard.kind, hazard.tensor) for hazard in gpu.hazards] == [(Kind.WRONG_DEVICE, "x")]
     assert [launch.device for launch in gpu.launches] == [1, 0]

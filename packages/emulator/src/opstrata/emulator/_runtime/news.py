@@ -14,7 +14,7 @@ _Item = TypeVar("_Item", bound=Hashable)
 # The packages and modules whose lines are not the user's.
 MACHINERY = frozenset(
     {"torch", "triton", "tokenspeed_triton", "opstrata.emulator", "opstrata.core"}
-    | {"_pytest", "pluggy", *sys.stdlib_module_names}
+    | {"numpy", "_pytest", "pluggy", *sys.stdlib_module_names}
 )
 
 

@@ -148,6 +148,19 @@ def _on_calling_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _class_patches(module: Any, stand_in: type) -> list[Patch]:
+    """torch's class makes a stand-in too, for code that imported it before the emulator started."""
+    name = stand_in.__name__
+    real = getattr(module, name)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is not real:
+            raise unsupported(f"a subclass of torch.cuda.{name} from before the emulator started")
+        return stand_in(*args, **kwargs)
+
+    return [(torch.cuda, name, stand_in), (module, name, stand_in), (real, "__new__", new)]
+
+
 def shared_patches() -> list[Patch]:
     """What is the same for every emulated GPU."""
     cuda: Any = torch.cuda
@@ -167,8 +180,8 @@ def shared_patches() -> list[Patch]:
         *memory.storage_patches(),
     ]
     for stand_in in (streams.Stream, streams.ExternalStream, streams.Event):
-        patches += [(module, stand_in.__name__, stand_in) for module in (cuda, cuda.streams)]
-    patches += [(module, "CUDAGraph", graphs.CUDAGraph) for module in (cuda, cuda.graphs)]
+        patches += _class_patches(cuda.streams, stand_in)
+    patches += _class_patches(cuda.graphs, graphs.CUDAGraph)
     patches += [(cuda.nvtx._nvtx, name, _nothing) for name in _NVTX]
     return patches
 

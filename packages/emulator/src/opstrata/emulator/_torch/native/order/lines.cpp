@@ -39,7 +39,8 @@ const char* users_file(PyObject* frame) {
   const Reference name(PyObject_GetAttrString(code.get(), "co_filename"));
   const std::string file = text_of(name.get());
   const bool is_generated = file.starts_with("<eval_with_key>");  // By torch.fx.
-  const std::string module = text_of(PyDict_GetItemString(globals.get(), "__name__"));
+  std::string module = text_of(PyDict_GetItemString(globals.get(), "__name__"));
+  if (module == "__main__") module = text_of(PyDict_GetItemString(globals.get(), "__package__"));
   return files[code.release()] = is_generated || is_machinery(module) ? nullptr : interned(file);
 }
 
