@@ -138,6 +138,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 _OWN_OPS = {
     "replay": "(int step) -> ()",
     "resize_storage": "(Storage storage, int size) -> ()",
+    "synchronize": "(int device) -> ()",
     "view_on_gpu": "(Tensor tensor, int device) -> Tensor",
 }
 

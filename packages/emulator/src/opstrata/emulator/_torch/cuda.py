@@ -89,6 +89,7 @@ def _bindings() -> dict[str, Callable[..., Any]]:
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_getMemoryFraction": lambda index: 1.0,
         "_accelerator_isAllocatorInitialized": lambda: True,
+        "_accelerator_synchronizeDevice": lambda index: runtime().synchronize(index),
         "_accelerator_getDeviceStats": memory.statistics,
         "_accelerator_getMemoryInfo": memory.free_and_total,
         "_accelerator_resetPeakStats": memory.reset_peak,

@@ -110,7 +110,7 @@ class NativeRuntime:
         native().set_stream(self.current_device, stream)
 
     def synchronize(self, device: int) -> None:
-        torch._C._accelerator_synchronizeDevice(device)
+        call_own_op("synchronize", device)
 
     # Memory.
 

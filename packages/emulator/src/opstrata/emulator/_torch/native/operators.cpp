@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "outline.h"
 #include "placement.h"
+#include "streams.h"
 
 namespace emulator {
 namespace {
@@ -183,6 +184,10 @@ void resize_storage(const c10::OperatorHandle&, Stack* stack) {
   storage.set_nbytes(size);
 }
 
+void synchronize(const c10::OperatorHandle&, Stack* stack) {
+  DeviceGuard().synchronizeDevice(torch::jit::pop(*stack).toInt());
+}
+
 void view_on_gpu(const c10::OperatorHandle&, Stack* stack) {
   const OnDevice on_device(resolved(torch::jit::pop(*stack).toInt()));
   const Tensor tensor = torch::jit::pop(*stack).toTensor();
@@ -206,6 +211,7 @@ c10::KernelFunction kernel_named(const std::string& name, Rule rule) {
   if (name == "choose_attention") return Kernel::makeFromBoxedFunction<run_attention_choice>();
   if (name == "replay") return Kernel::makeFromBoxedFunction<replay>();
   if (name == "resize_storage") return Kernel::makeFromBoxedFunction<resize_storage>();
+  if (name == "synchronize") return Kernel::makeFromBoxedFunction<synchronize>();
   if (name == "view_on_gpu") return Kernel::makeFromBoxedFunction<view_on_gpu>();
   return Kernel::makeFromBoxedFunctor(std::make_unique<HostKernel>(std::move(rule)));
 }
