@@ -155,3 +155,16 @@ def test_guards_and_pythons_fault_handler_leave_each_other_alone(write, python):
     assert status == -11
     assert "the host (at crash.py:7) reads pinned memory" in output
     assert output.count("Fatal Python error: Segmentation fault") == 1
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_race_for_a_download_that_is_dropped_unread_is_only_a_hazard(gpu, fault_of, is_kept):
+    x = counting().cuda()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        download = x.to("cpu", non_blocking=True)
+    if is_kept:
+        assert fault_of(x.zero_).kind == Kind.MISSING_WAIT
+    else:
+        del download
+        x.zero_()
+        assert "freed unread" in gpu.hazards[0].message

@@ -30,6 +30,15 @@ class Cause(enum.IntEnum):
     SHARED_POOL = 4
 
 
+class Excuse(enum.IntEnum):
+    """Why a race cannot change a result."""
+
+    NONE = 0
+    SAME_VALUES = 1
+    OTHER_SIZE = 2
+    DROPPED_RESULT = 3
+
+
 class Stream(NamedTuple):
     """A GPU's index, and a stream's raw handle."""
 
@@ -101,35 +110,47 @@ class Side:
 
 @dataclass(frozen=True)
 class Race:
-    """`earlier` and `later` are in the program's order. It is a fault if it can change a result."""
+    """`earlier` and `later` are in the program's order."""
 
     cause: Cause
-    is_fault: bool
+    excuse: Excuse
     earlier: Side
     later: Side
+
+    @property
+    def is_fault(self) -> bool:
+        return self.excuse == Excuse.NONE
 
 
 _KINDS = {Cause.REUSE: Kind.EARLY_REUSE, Cause.SHARED_POOL: Kind.OVERWRITTEN_RESULT}
 _ACCESSES = {Mode.READ: "load", Mode.WRITE: "store", Mode.REWRITE: "store", Mode.ATOMIC: "atomic"}
+_EXCUSES = {
+    Excuse.NONE: "",
+    Excuse.SAME_VALUES: " (the write leaves the values as they were)",
+    Excuse.OTHER_SIZE: " (it does not fit there, so they meet only if free blocks are joined)",
+    Excuse.DROPPED_RESULT: " (that download is freed unread)",
+}
 
 
 def describe(race: Race) -> Hazard:
     earlier, later = race.earlier, race.later
-    line = later.line or earlier.line or Line("", 0)
+    # Any later tensor may get freed memory, so there it is the earlier side that must be mended.
+    blamed, other = (earlier, later) if race.cause == Cause.REUSE else (later, earlier)
+    line = blamed.line or other.line or Line("", 0)
     return Hazard(
         _KINDS.get(race.cause, Kind.MISSING_WAIT),
-        f"{_what_happens(race)}{_why_harmless(race)}; {_mend(race)}",
-        later.work or earlier.work or "",
+        f"{_what_happens(race)}{_EXCUSES[race.excuse]}; {_mend(race)}",
+        blamed.work or other.work or "",
         line.file,
         line.number,
-        tensor=later.tensor,
+        tensor=blamed.tensor,
         accesses=(_ACCESSES[earlier.mode], _ACCESSES[later.mode]),
     )
 
 
 def _what_happens(race: Race) -> str:
     earlier, later = race.earlier, race.later
-    access = f"{later} {later.verb} {later.tensor or 'memory'}"
+    access = f"{later} {later.verb} {later.tensor or 'a tensor'}"
     if race.cause == Cause.HOST:
         return f"{later} {later.verb} pinned memory that {earlier} {earlier.verb}, with no wait"
     if race.cause == Cause.REUSE:
@@ -143,14 +164,6 @@ def _what_happens(race: Race) -> str:
     if race.cause == Cause.SHARED_POOL:
         return f"{access}, a graph's result that {earlier} has overwritten through their one pool"
     return f"{access} with no wait for {earlier}, which {earlier.verb} the same bytes"
-
-
-def _why_harmless(race: Race) -> str:
-    if race.is_fault:
-        return ""
-    if race.cause == Cause.REUSE and race.later.mode != Mode.REWRITE:
-        return " (their sizes differ, so they meet only if free blocks are split or joined)"
-    return " (the write leaves the values as they were)"
 
 
 def _mend(race: Race) -> str:

@@ -79,7 +79,7 @@ class RawSide(ctypes.Structure):
 class RawRace(ctypes.Structure):
     """A race in the device's own terms."""
 
-    _fields_ = (("cause", c_int64), ("is_fault", c_int64), ("earlier", RawSide), ("later", RawSide))
+    _fields_ = (("cause", c_int64), ("excuse", c_int64), ("earlier", RawSide), ("later", RawSide))
 
 
 AddressVisitor = ctypes.CFUNCTYPE(None, c_void_p)

@@ -7,7 +7,7 @@ from typing import Any
 
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._runtime.news import MACHINERY
-from opstrata.emulator._runtime.races import Cause, Line, Mode, Race, Side, Stream
+from opstrata.emulator._runtime.races import Cause, Excuse, Line, Mode, Race, Side, Stream
 from opstrata.emulator._torch.binding import RawLine, RawRace, RawSide, native
 
 
@@ -20,7 +20,7 @@ def new_races() -> Iterator[Race]:
     """Those that have been found since the last call."""
     raw = RawRace()
     while native().next_race(raw):
-        yield Race(Cause(raw.cause), bool(raw.is_fault), _side(raw.earlier), _side(raw.later))
+        yield Race(Cause(raw.cause), Excuse(raw.excuse), _side(raw.earlier), _side(raw.later))
 
 
 def _side(raw: RawSide) -> Side:

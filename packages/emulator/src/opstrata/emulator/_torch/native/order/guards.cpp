@@ -93,7 +93,8 @@ void restore_downloads(const Touch& touch) {
 }
 
 void file_host_race(const Access& access, const Lines& lines, Mode mode, bool is_fault) {
-  file({Cause::kHost, is_fault, side_of(access), {.lines = lines, .mode = mode}});
+  const Excuse excuse = is_fault ? Excuse::kNone : Excuse::kSameValues;
+  file({Cause::kHost, excuse, side_of(access), {.lines = lines, .mode = mode}});
 }
 
 // Gives whether it showed a fault.

@@ -1,6 +1,7 @@
 // The accesses to one block that the host has not yet waited for. All of it needs the lock.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "footprint.h"
@@ -32,6 +33,8 @@ struct Access {
   ByteSet bytes;
   // Whether it was to memory that was then freed, but that does not plainly suit this block.
   bool is_far_fetched = false;
+  // Both accesses of a download share this. It is set if the host drops the result unread.
+  std::shared_ptr<bool> is_dropped;
 
   bool is_before(const Clock& clock) const { return epoch <= clock[timeline->number]; }
 
@@ -63,6 +66,8 @@ class History {
   // Whether all that would race with `old` races with `fresh` too.
   static bool replaces(const Access& fresh, const Access& old) {
     const bool is_as_strong = fresh.mode == Mode::kWrite || fresh.mode == old.mode;
+    // A download may turn out not to matter.
+    if (fresh.is_dropped && fresh.mode == Mode::kRead && !old.is_dropped) return false;
     return is_as_strong && old.is_before(*fresh.timeline) && fresh.bytes.plainly_covers(old.bytes);
   }
 
@@ -81,6 +86,7 @@ class History {
         Access& second = accesses_[j];
         if (!are_alike(first, second) || (first.epoch != second.epoch && !across_epochs)) continue;
         first.bytes = first.bytes.united_with(std::exchange(second.bytes, {}));
+        first.is_dropped = nullptr;
         break;
       }
     }

@@ -37,11 +37,11 @@ const char* users_file(PyObject* frame) {
   if (const auto known = files.find(code.get()); known != files.end()) return known->second;
   const Reference globals(PyObject_GetAttrString(frame, "f_globals"));
   const Reference name(PyObject_GetAttrString(code.get(), "co_filename"));
-  const std::string file = text_of(name.get());
-  const bool is_generated = file.starts_with("<eval_with_key>");  // By torch.fx.
   std::string module = text_of(PyDict_GetItemString(globals.get(), "__name__"));
+  const bool is_generated = module.empty();  // As by torch.fx and Inductor.
   if (module == "__main__") module = text_of(PyDict_GetItemString(globals.get(), "__package__"));
-  return files[code.release()] = is_generated || is_machinery(module) ? nullptr : interned(file);
+  if (is_generated || is_machinery(module)) return files[code.release()] = nullptr;
+  return files[code.release()] = interned(text_of(name.get()));
 }
 
 }  // namespace

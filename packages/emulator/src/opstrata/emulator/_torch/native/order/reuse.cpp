@@ -27,8 +27,16 @@ bool are_alike(Index one, Index other) {
 }
 
 void leave(std::vector<Leftover>& known, const Access& access, Index capacity) {
-  Leftover left{{access.label, access.argument, access.origin, access.timeline, access.epoch,
-                 access.work, access.mode == Mode::kRewrite ? Mode::kWrite : access.mode},
+  Leftover left{{access.label,
+                 access.argument,
+                 access.origin,
+                 access.timeline,
+                 access.epoch,
+                 access.work,
+                 access.mode == Mode::kRewrite ? Mode::kWrite : access.mode,
+                 {},
+                 false,
+                 access.is_dropped},
                 capacity};
   for (Leftover& each : known) {
     if (each.access.timeline != access.timeline || !are_alike(each.capacity, capacity)) continue;
@@ -58,6 +66,15 @@ void inherit_leftovers(Block& block) {
   }
 }
 
+// What has not landed in a pinned block by the time that it is freed is never read.
+void drop_downloads(const Block& block) {
+  const auto is_read = [](const Access& each) { return each.mode == Mode::kRead; };
+  if (std::ranges::any_of(block.history.accesses(), is_read)) return;
+  for (const Access& access : block.history.accesses()) {
+    if (access.is_dropped) *access.is_dropped = true;
+  }
+}
+
 }  // namespace
 
 void hand_out(Block& block, Index graph) {
@@ -73,7 +90,10 @@ void hand_out(Block& block, Index graph) {
 }
 
 void take_back(Block& block) {
-  if (block.device == kPinned) return unguard(block);
+  if (block.device == kPinned) {
+    drop_downloads(block);
+    return unguard(block);
+  }
   const Tenancy& tenancy = block.tenancy;
   for (const Timeline* recorded : tenancy.recorded)
     block.history.forget_if([&](const Access& each) { return each.is_before(*recorded); });

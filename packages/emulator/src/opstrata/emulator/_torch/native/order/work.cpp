@@ -13,10 +13,14 @@ bool conflict(Mode one, Mode other) {
   return one != other || one == Mode::kWrite || one == Mode::kRewrite;
 }
 
-// A write of the values that are there already matters only if something else changes them later.
-bool can_change_result(Mode earlier, Mode later) {
-  if (later == Mode::kRewrite) return earlier == Mode::kAtomic;
-  return earlier != Mode::kRewrite || later != Mode::kRead;
+Excuse excuse_for(const Access& earlier, const Access& later) {
+  if (earlier.mode == Mode::kRead && earlier.is_dropped && *earlier.is_dropped)
+    return Excuse::kDroppedResult;
+  if (earlier.is_far_fetched) return Excuse::kOtherSize;
+  // A write of the values that are there already matters only if something changes them later.
+  if (later.mode == Mode::kRewrite && earlier.mode != Mode::kAtomic) return Excuse::kSameValues;
+  if (earlier.mode == Mode::kRewrite && later.mode == Mode::kRead) return Excuse::kSameValues;
+  return Excuse::kNone;
 }
 
 bool changed_hands(const Block& block, const Access& one, const Access& other) {
@@ -34,8 +38,7 @@ void find_races(const Block& block, const Access& later, bool is_early) {
     if (!conflict(earlier.mode, later.mode) || !earlier.bytes.overlaps(later.bytes)) continue;
     Cause cause = changed_hands(block, earlier, later) ? Cause::kReuse : Cause::kStreams;
     if (overlaps) cause = Cause::kDependentLaunch;
-    const bool is_fault = can_change_result(earlier.mode, later.mode) && !earlier.is_far_fetched;
-    file({cause, is_fault, side_of(earlier), side_of(later)});
+    file({cause, excuse_for(earlier, later), side_of(earlier), side_of(later)});
   }
 }
 
@@ -49,8 +52,14 @@ void check_pool(Block& block, const Access& access) {
   } else if (is_own_graph || access.mode == Mode::kWrite || access.mode == Mode::kRewrite) {
     tenancy.overwriter.reset();
   } else if (tenancy.overwriter && tenancy.overwriter->bytes.overlaps(access.bytes)) {
-    file({Cause::kSharedPool, true, side_of(*tenancy.overwriter), side_of(access)});
+    file({Cause::kSharedPool, Excuse::kNone, side_of(*tenancy.overwriter), side_of(access)});
   }
+}
+
+bool is_download(const Work& work) {
+  return !work.is_kernel && std::ranges::any_of(work.uses, [](const Use& each) {
+    return each.block->device == kPinned && each.part.mode != Mode::kRead;
+  });
 }
 
 template <class Wait>
@@ -83,9 +92,10 @@ void check(Work work) {
   const Index number = ++timeline.latest_work;
   std::vector<Access> accesses;
   accesses.reserve(work.uses.size());
+  const auto is_dropped = is_download(work) ? std::make_shared<bool>() : nullptr;
   for (auto& [block, part] : work.uses) {
     accesses.push_back({work.label, part.argument, origin, &timeline, timeline.epoch, number,
-                        part.mode, std::move(part.bytes)});
+                        part.mode, std::move(part.bytes), false, is_dropped});
     find_races(*block, accesses.back(), part.is_early);
     if (block->pool) check_pool(*block, accesses.back());
   }

@@ -24,6 +24,9 @@ struct Work {
 // Mirrored by `Cause` in _runtime/races.py.
 enum class Cause : Index { kStreams, kHost, kReuse, kDependentLaunch, kSharedPool };
 
+// Why a race cannot change a result. Mirrored by `Excuse` in _runtime/races.py.
+enum class Excuse : Index { kNone, kSameValues, kOtherSize, kDroppedResult };
+
 // Mirrored by `RawSide` in binding.py. The host's has no label.
 struct Side {
   const char* label = nullptr;
@@ -37,7 +40,7 @@ struct Side {
 // Mirrored by `RawRace` in binding.py.
 struct Race {
   Cause cause;
-  Index is_fault;
+  Excuse excuse;
   Side earlier, later;
 };
 
