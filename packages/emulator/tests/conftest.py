@@ -1,7 +1,9 @@
+import json
 import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +84,42 @@ def python(tmp_path):
         return done.returncode, done.stdout + done.stderr
 
     return run
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "ranks(size, statuses, backend, gpu, allow): the test runs on each rank of a default "
+        "group, and takes only `rank`",
+    )
+
+
+@pytest.fixture(scope="session")
+def rank_server():
+    command = [sys.executable, str(Path(__file__).with_name("rank_server.py"))]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, text=True, **pipes) as server:
+        yield server
+
+
+@pytest.fixture
+def rank(rank_server, tmp_path):
+    """In a test that is marked `ranks`, the number of the one on which it runs."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    (size,), options = marker.args, dict(marker.kwargs)
+    expected = options.pop("statuses", [0] * size)
+    server, folder = pyfuncitem.funcargs["rank_server"], pyfuncitem.funcargs["tmp_path"]
+    request = [str(pyfuncitem.path), pyfuncitem.name, size, str(folder), options]
+    print(json.dumps(request), file=server.stdin, flush=True)
+    statuses = json.loads(server.stdout.readline())
+    if statuses != expected:
+        errors = [f"{each.name}: {each.read_text()}" for each in sorted(folder.glob("error*"))]
+        pytest.fail("\n".join([f"the ranks ended with {statuses}", *errors]), pytrace=False)
+    return True

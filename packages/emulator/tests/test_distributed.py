@@ -1,77 +1,29 @@
-"""Process groups that are asked for as NCCL's, and their collectives in CUDA graphs."""
+"""Process groups that are asked for as NCCL's: how they start, and what they refuse."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from opstrata.emulator import Unsupported, emulate
+from opstrata.emulator import Kind, emulate
 
-TWO_RANKS = """
-import multiprocessing, multiprocessing.connection, sys
-import torch, torch.distributed as dist
-from torch.distributed import _functional_collectives as functional
-from opstrata.emulator import emulate
+PROGRAM = """
+import os, sys
+import torch, torch.distributed as dist, torch.multiprocessing
 
-def eagerly(rank):
+def work(rank, store=None):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", store, rank=rank, world_size=2)
     x = torch.full((2,), rank + 1.0, device="cuda")
-    gathered = torch.empty(2, 2, device="cuda")
-    dist.all_gather(list(gathered), x)
-    assert gathered.tolist() == [[1, 1], [2, 2]]
-    assert functional.all_reduce(x, "max", dist.group.WORLD).tolist() == [2, 2]
+    dist.all_reduce(x)
+    print(f"rank {rank} has {x.tolist()}", flush=True)
+    if rank == 0 and store:
+        dist.all_reduce(x)  # The other rank has gone by then.
 
-    received = torch.empty_like(x)
-    for work in (dist.isend(x, 1 - rank), dist.irecv(received, 1 - rank)):
-        work.wait()
-    assert received.tolist() == [2 - rank] * 2
-
-    dist.all_reduce(x, async_op=True).wait()
-    assert (x.device.index, x.tolist()) == (rank, [3, 3])
-
-def in_a_group_of_one(rank):
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options.config.max_ctas = 4
-    group = dist.new_group([1], pg_options=options)
-    if rank == 1:
-        assert dist.get_backend(group) == "nccl"
-        dist.barrier(group)
-
-def in_a_graph(rank, captured):
-    x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
-    if rank == 1:
-        captured.wait()  # So the first rank would hang, if its capture waited for this one.
-    with torch.cuda.graph(graph):
-        total = x.clone()
-        dist.all_reduce(total)
-        parts = [torch.empty_like(x), torch.empty_like(x)]
-        dist.all_gather(parts, total * (rank + 1), async_op=True).wait()
-        result = functional.all_reduce(torch.cat(parts), "sum", dist.group.WORLD) + 1
-    captured.set()
-    for step in range(20):
-        x.fill_(step)
-        graph.replay()
-        assert result.tolist() == [4 * step + 1] * 2 + [8 * step + 1] * 2
-
-def work(rank, store, captured):
-    with emulate("h100", devices=2):
-        torch.cuda.set_device(rank)
-        device = torch.device("cuda", rank)
-        dist.init_process_group("nccl", store, rank=rank, world_size=2, device_id=device)
-        eagerly(rank)
-        in_a_group_of_one(rank)
-        in_a_graph(rank, captured)
-        dist.barrier()
-        dist.destroy_process_group()
-
-context = multiprocessing.get_context("fork")
-captured = context.Event()
-ranks = [context.Process(target=work, args=(n, sys.argv[1], captured)) for n in (0, 1)]
-for each in ranks:
-    each.start()
-multiprocessing.connection.wait([each.sentinel for each in ranks])
-captured.set()
-for each in ranks:
-    each.join()
-sys.exit(any(each.exitcode for each in ranks))
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        work(int(os.environ["RANK"]))
+    else:
+        torch.multiprocessing.spawn(work, (sys.argv[1],), nprocs=2)
 """
 
 
@@ -87,10 +39,23 @@ def start_group(gpu, tmp_path):
         dist.destroy_process_group()
 
 
-def test_two_ranks_exchange_tensors_eagerly_and_in_a_graph(python, write, tmp_path):
-    write("ranks.py", TWO_RANKS)
-    status, output = python("ranks.py", f"file://{tmp_path}/store")
+def test_spawned_ranks_reduce_and_their_fault_fails_the_command(python, write, tmp_path):
+    write("ranks.py", PROGRAM)
+    command = ["-m", "opstrata.emulator", "--devices", "2", "ranks.py"]
+    status, output = python(*command, f"file://{tmp_path}/store")
+    assert status == 1, output
+    assert all(f"rank {rank} has [3.0, 3.0]" in output for rank in (0, 1)), output
+    assert "ranks.py:12, but rank 1 has exited" in output
+
+
+@pytest.mark.exhaustive
+def test_torchruns_ranks_reduce(python, write):
+    write("ranks.py", PROGRAM)
+    torchrun = "-m opstrata.emulator --devices 2 -m torch.distributed.run --nproc-per-node=2"
+    loopback = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    status, output = python(*torchrun.split(), *loopback.split(), "ranks.py")
     assert status == 0, output
+    assert all(f"rank {rank} has [3.0, 3.0]" in output for rank in (0, 1)), output
 
 
 @pytest.mark.parametrize(
@@ -125,15 +90,80 @@ def test_a_group_listens_only_on_loopback(start_group):
     assert {address.ip for address in listening() - before} == {"127.0.0.1"}
 
 
-def test_a_graph_that_sends_to_one_rank_is_unsupported(start_group):
+def test_a_rank_can_send_to_itself_in_a_batch(start_group):
     start_group("nccl")
-    x = torch.ones(2, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(Unsupported, match="one rank"):
-        dist.group.WORLD.send([x], 0, 0)
+    x, y = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda")
+    (work,) = dist.batch_isend_irecv([dist.P2POp(dist.irecv, y, 0), dist.P2POp(dist.isend, x, 0)])
+    work.wait()
+    assert y.tolist() == [1, 1]
+
+
+def test_a_world_can_be_made_again_over_the_same_store(gpu):
+    store, x = dist.HashStore(), torch.ones(2, device="cuda")
+    for _ in range(2):
+        dist.init_process_group("nccl", store=store, rank=0, world_size=1)
+        dist.all_reduce(x, dist._make_nccl_premul_sum(3.0))
+        dist.destroy_process_group()
+    assert x.tolist() == [9, 9]
+
+
+def test_a_fake_group_takes_gpu_tensors(gpu):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        gathered = torch.zeros(4, device="cuda")
+        dist.all_gather(list(gathered.split(1)), torch.ones(1, device="cuda"))
+        assert gathered.tolist() == [1] * 4
+    finally:
+        dist.destroy_process_group()
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: dist.all_reduce(ones(2, 3).T), ValueError, "must be contiguous"),
+        (lambda: dist.broadcast(ones(4)[::2], 0), ValueError, "must be contiguous"),
+        (lambda: dist.isend(ones(4)[::2], 0), ValueError, "P2P must be non-overlapping and dense"),
+        (lambda: dist.all_reduce(ones(2, dtype=torch.int16)), TypeError, "NCCL.*Short"),
+        (lambda: dist.all_reduce(ones(2).int(), dist.ReduceOp.BOR), ValueError, "BOR with NCCL"),
+        (lambda: dist.all_reduce(ones(2).bool(), dist.ReduceOp.AVG), TypeError, "boolean"),
+        (lambda: dist.all_reduce(ones(2, dtype=torch.float8_e5m2fnuz)), RuntimeError, "Float8"),
+        (lambda: dist.irecv(ones(2)), RuntimeError, "does not support recvAnysource"),
+        (lambda: dist.all_gather_into_tensor(ones(3), ones(2)), ValueError, "world_size times"),
+        (lambda: dist.reduce_scatter_tensor(ones(2), ones(2).half()), TypeError, "same type"),
+        (lambda: dist.all_to_all_single(ones(2), ones(2), [2], [3]), RuntimeError, "Split sizes"),
+        (lambda: dist.gather(ones(2), [ones(3)]), ValueError, "invalid tensor size"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_nccl_refuses_is_refused(start_group, call, error, words):
+    start_group("nccl")
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_a_graph_does_not_keep_a_collectives_memory(start_group, fault_of):
+    start_group("nccl")
+    before, graph = torch.cuda.memory_allocated(), torch.cuda.CUDAGraph()
+    x = ones(1024)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x)
+    del x
+    assert torch.cuda.memory_allocated() == before
+    assert fault_of(graph.replay).kind is Kind.STALE_POINTER
 
 
 def test_torch_is_as_it_was_after_the_block():
-    before = dict(vars(dist.distributed_c10d))
+    def state():
+        kernels = {name for name in torch.library._impls if name.startswith("c10d/")}
+        return dict(vars(dist.distributed_c10d)), dict(vars(dist.ProcessGroup)), kernels
+
+    before = state()
     with emulate("h100"):
-        pass
-    assert vars(dist.distributed_c10d) == before
+        assert state() != before
+    assert state() == before

@@ -24,6 +24,8 @@ class Kind(enum.Enum):
     FALSE_HINT = "false hint"
     ASSERTION = "assertion"
     GRID_LIMIT = "grid limit"
+    COLLECTIVE_MISMATCH = "collective mismatch"
+    MISSING_RANK = "missing rank"
     HANG = "hang"
 
 

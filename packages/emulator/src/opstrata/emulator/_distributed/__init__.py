@@ -1,1 +1,6 @@
-"""What torch.distributed needs in order to run on the emulated GPU."""
+"""What torch.distributed needs in order to run on the emulated GPU.
+
+A c10d op comes to `kernels`. `collectives` spells it as calls, each a set of pieces that the ranks
+trade. `lanes` puts those on a stream, and `exchange` runs one: `world` tells the other ranks of it
+and holds them to it, over the `wire`, while the `carrier` moves its bytes.
+"""

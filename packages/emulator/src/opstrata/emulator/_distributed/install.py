@@ -1,20 +1,32 @@
 """Turn torch.distributed's side of the emulation on and off."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
+from opstrata.emulator._base.findings import KernelFault
 from opstrata.emulator._base.patching import patched
-
-# Importing it adds the collectives' rules to the table.
-from opstrata.emulator._distributed import collectives  # noqa: F401
+from opstrata.emulator._distributed.kernels import registered_kernels
+from opstrata.emulator._distributed.lanes import all_lanes
+from opstrata.emulator._distributed.methods import method_patches
 from opstrata.emulator._distributed.nccl import nccl_patches
 from opstrata.emulator._distributed.store import store_patches
 
 
 @contextmanager
 def emulated_distributed() -> Iterator[None]:
-    patches = [*nccl_patches(), *store_patches()] if torch.distributed.is_available() else []
-    with patched(patches):
+    if not torch.distributed.is_available():
         yield
+        return
+    with patched([*nccl_patches(), *store_patches(), *method_patches()]), registered_kernels():
+        yield
+
+
+@contextmanager
+def finishing_calls() -> Iterator[None]:
+    """A block that ends well first finishes its calls, since other ranks need their bytes."""
+    yield
+    for lane in all_lanes():
+        with suppress(KernelFault):  # It is recorded, and so fails the block.
+            lane.drain()

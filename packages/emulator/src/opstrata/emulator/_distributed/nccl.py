@@ -1,4 +1,4 @@
-"""A process group that is asked for as NCCL's is made with gloo, on loopback.
+"""A process group that is asked for as NCCL's is made with gloo standing in, on loopback.
 
 It keeps NCCL's name and devices, so "nccl" alone still refuses a tensor on the host.
 `is_nccl_available` is left as torch was built, since programs that see True load libnccl.
@@ -18,8 +18,11 @@ import torch
 import torch.distributed as dist
 
 from opstrata.emulator._base.patching import Patch, variables_set
+from opstrata.emulator._distributed.meeting import with_world
 from opstrata.emulator._runtime.session import unsupported
 
+# gloo connects its ranks as the group is made, so that making one is a barrier.
+_GLOO_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_GLOO_LAZY_INIT": None}
 _NCCL_TIMEOUT = timedelta(minutes=10)
 _NCCL_VERSION = 2 << 32 | 28 << 16 | 9  # 2.28.9, as torch packs it.
 
@@ -67,14 +70,20 @@ def _with_gloo_for_nccl(make_group: Callable[..., Any]) -> Callable[..., Any]:
         arguments = signature.bind(*args, **kwargs).arguments
         name = arguments["backend"]
         config = dist.BackendConfig(name)
-        if "nccl" not in config.get_device_backend_map().values():
+        backends = set(config.get_device_backend_map().values())
+        if not backends & {"nccl", "gloo"}:
             return make_group(*args, **kwargs)
 
-        arguments["backend"] = str(config).replace(":nccl", ":gloo")
-        arguments["backend_options"] = None
-        with variables_set({"GLOO_SOCKET_IFNAME": "lo"}):
-            group, store = make_group(**arguments)
-        if isinstance(group, dist.ProcessGroup):  # A rank that is left out gets a number.
+        if "nccl" in backends:
+            arguments["backend"] = str(config).replace(":nccl", ":gloo")
+            arguments["backend_options"] = None
+        with variables_set(_GLOO_VARIABLES):
+            if arguments["global_ranks_in_group"]:
+                group, store = make_group(**arguments)
+            else:
+                group, store = with_world(make_group, arguments)
+        # A rank that is left out gets a number.
+        if "nccl" in backends and isinstance(group, dist.ProcessGroup):
             _name_as_asked(group, name, str(config))
         return group, store
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from opstrata.emulator._base.patching import Patch
-
-_LOOPBACK = "127.0.0.1"
+from opstrata.emulator._distributed.wire import LOOPBACK
 
 
 def store_patches() -> list[Patch]:
@@ -20,9 +19,9 @@ def store_patches() -> list[Patch]:
 
 
 def _tcp_store(*args: Any, **options: Any) -> Any:
-    if options.get("is_master") and options.get("host_name") == _LOOPBACK:
+    if options.get("is_master") and options.get("host_name") == LOOPBACK:
         try:
-            listener = socket.create_server((_LOOPBACK, options["port"]))
+            listener = socket.create_server((LOOPBACK, options["port"]))
         except OSError:
             pass  # The port is taken. torch shares it if the server is its own, and else raises.
         else:

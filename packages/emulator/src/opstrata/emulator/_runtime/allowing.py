@@ -7,7 +7,10 @@ from fnmatch import fnmatchcase
 from opstrata.emulator._base.findings import Hazard, Kind
 
 _SKIPS_LANES = "the launch went on without those lanes, in which a load gives zero"
+_SKIPS_CALL = "this rank went on without the call, whose outputs are as they were"
 _CONSEQUENCES = {
+    Kind.COLLECTIVE_MISMATCH: _SKIPS_CALL,
+    Kind.MISSING_RANK: _SKIPS_CALL,
     Kind.OUT_OF_BOUNDS: _SKIPS_LANES,
     Kind.MISALIGNED: _SKIPS_LANES,
     Kind.READ_ONLY: _SKIPS_LANES,

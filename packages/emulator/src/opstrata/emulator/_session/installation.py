@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from opstrata.emulator._distributed.install import emulated_distributed
+from opstrata.emulator._distributed.install import emulated_distributed, finishing_calls
 from opstrata.emulator._inductor import caches
 from opstrata.emulator._inductor.install import emulated_inductor
 from opstrata.emulator._runtime.session import Session, activated, current_runtime
@@ -57,6 +57,8 @@ def running(session: Session) -> Iterator[Session]:
         stack.callback(_forget_hardware)
         for part in (*_device, activated(session), _triton, presenting(state, outer)):
             stack.enter_context(part)
+        if outer is None:
+            stack.enter_context(finishing_calls())
         _forget_hardware()
         stack.callback(caches.forget_compiled)
         yield session

@@ -96,12 +96,16 @@ _OWN_OPS = {
 
 
 def built_device() -> Path:
-    """The shared library, which is tied to this very build of torch."""
+    return built_for_torch("device", Path(__file__).with_name("native"))
+
+
+def built_for_torch(name: str, folder: Path) -> Path:
+    """A shared library, which is tied to this very build of torch."""
     root = Path(torch.__file__).parent
     flags = ("-O1", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return NativeLibrary(
-        "device",
-        Path(__file__).with_name("native"),
+        name,
+        folder,
         flags,
         made_for=(torch.__version__, torch.version.git_version),
         path_flags=("-isystem", str(root / "include"), f"-L{root / 'lib'}"),
