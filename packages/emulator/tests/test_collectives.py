@@ -41,7 +41,8 @@ def every_collective(rank, async_op):
     run(dist.all_reduce, x := on_gpu(mine))
     assert x.tolist() == [30, 33, 36]
     run(dist.reduce, x := on_gpu(mine), 1, ReduceOp.MAX)
-    assert x.tolist() == ([20, 21, 22] if rank == 1 else mine)
+    if rank == 1 or dist.get_backend() == "nccl":  # gloo uses the others' as scratch.
+        assert x.tolist() == ([20, 21, 22] if rank == 1 else mine)
     run(dist.broadcast, x := on_gpu(mine), 2)
     assert x.tolist() == [20, 21, 22]
     run(dist.all_gather_into_tensor, x := zeros(3), on_gpu([rank]))
@@ -80,6 +81,14 @@ def test_a_gloo_group_takes_gpu_tensors(rank):
     for work in works:
         work.wait()
     assert x.tolist() == [(rank + 2) % 3] * 2
+
+
+@three_ranks
+def test_large_tensors_are_reduced_and_gathered(rank):
+    ramp = torch.arange(100_000.0, device="cuda")
+    dist.all_reduce(x := ramp * rank)
+    dist.all_gather(list(rows := zeros(3, len(ramp))), x + rank, async_op=True).wait()
+    assert torch.equal(rows, 3 * ramp + on_gpu([[0], [1], [2]]))
 
 
 @three_ranks
@@ -328,5 +337,6 @@ def test_memory_stays_flat(rank):
         return sys.getallocatedblocks(), dist.group.WORLD.get_group_store().num_keys()
 
     (blocks, keys), (later_blocks, later_keys) = held_after(100), held_after(500)
+    dist.barrier()  # A rank that ends changes the store.
     assert later_blocks - blocks < 400
     assert later_keys == keys

@@ -15,6 +15,7 @@ from torch.distributed import _functional_collectives as functional
 from opstrata.emulator import KernelFault, Kind, current_gpu
 from opstrata.emulator._distributed import world
 from opstrata.emulator._distributed.deadlock import Notice, Wait, deadlocked_with
+from opstrata.emulator._distributed.groups import group_of
 
 two_ranks = pytest.mark.ranks(2)
 
@@ -67,8 +68,10 @@ def test_each_rank_is_told_both_lines_and_what_differs(rank):
         dist.all_to_all_single(ones(), ones(3 - rank), [1, 1], [1, 2 - rank])
     with mismatch("send(to rank 1)", "recv(from rank 0)", "expects 3 of float32"):
         (dist.recv if rank else dist.send)(ones(2 + rank + (1 - rank) * (1 << 21)), 1 - rank)
-    dist.all_reduce(x := ones())
-    assert x.tolist() == [2, 2]
+    with mismatch("100000 of float32", "100001 of float32"):
+        dist.all_reduce(ones(100_000 + rank))
+    dist.all_reduce(x := ones(100_000))
+    assert x.eq(2).all()
 
 
 @two_ranks
@@ -117,8 +120,6 @@ def test_a_slow_rank_is_not_accused(rank):
     world._QUIET_TICKS = 0
     first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
     if rank == 2:
-        from opstrata.emulator._distributed.groups import group_of
-
         while len(group_of(second).world._notices) < 2:
             time.sleep(0.01)
     x = ones()

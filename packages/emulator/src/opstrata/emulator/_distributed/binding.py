@@ -1,4 +1,4 @@
-"""The two ops that native/work.cpp implements. It is built when one is first called."""
+"""What native/c10d.cpp has. It is built when it is first needed."""
 
 import ctypes
 import functools
@@ -19,15 +19,22 @@ _OPS = (
 
 def call_native(name: str, *arguments: Any) -> Any:
     """Past every mode, since it is no part of the user's program."""
-    _load()
+    _library()
     op = getattr(torch.ops._emulator, name).default
     with torch._C.DisableTorchFunction():
         return op._op_dk(getattr(torch._C.DispatchKey, BODY_KEY), *arguments)
 
 
 @functools.cache
-def _load() -> None:
-    library = ctypes.PyDLL(str(built_for_torch("work", Path(__file__).with_name("native"))))
+def register_timer() -> None:
+    """For DistributedDataParallel. torch has no way to undo it."""
+    _library().register_timer()
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    library = ctypes.PyDLL(str(built_for_torch("c10d", Path(__file__).with_name("native"))))
     for schema in _OPS:
         own_library().define(schema)
     library.register_kernels()
+    return library

@@ -27,8 +27,8 @@ def with_world(make_group: Callable[..., Any], arguments: dict[str, Any]) -> Any
             wire.close()
             return made
         addresses = [store.get(key).decode() for key in keys]
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore(addresses[0], store), rank, size, timeout)
-        world = World(rank, size, wire, Carrier(rank, gloo))
+        carrier = Carrier(dist.PrefixStore(addresses[0], store), rank, size, timeout)
+        world = World(rank, size, wire, carrier)
         wire.connect(addresses, world.hear, timeout.total_seconds())
     except BaseException:
         wire.close()

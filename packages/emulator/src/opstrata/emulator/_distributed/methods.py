@@ -1,4 +1,4 @@
-"""What torch asks of a backend without an op: to coalesce calls, to finish them, and to end."""
+"""What torch asks of NCCL and CUDA without an op, such as to coalesce calls or to finish them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._distributed import groups
+from opstrata.emulator._distributed.binding import register_timer
 from opstrata.emulator._distributed.lanes import all_lanes
 
 
@@ -21,6 +22,7 @@ def method_patches() -> list[Patch]:
         (backend, "supports_coalescing", _true_of_nccl(backend.supports_coalescing)),
         (group, "shutdown", _leaving(group.shutdown, drains=True)),
         (group, "abort", _leaving(group.abort, drains=False)),
+        (dist.Reducer, "__init__", _with_timer(dist.Reducer.__init__)),
     ]
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
         patches.append((bindings, name, _landing(getattr(bindings, name))))
@@ -67,6 +69,14 @@ def _leaving(original: Callable[[Any], None], drains: bool) -> Callable[[Any], N
         original(process_group)
 
     return method
+
+
+def _with_timer(make_reducer: Callable[..., None]) -> Callable[..., None]:
+    def make(*args: Any, **kwargs: Any) -> None:
+        register_timer()
+        make_reducer(*args, **kwargs)
+
+    return make
 
 
 def _landing(synchronize: Callable[..., None]) -> Callable[..., None]:

@@ -45,7 +45,7 @@ class World:
         self._changed = threading.Condition()  # It guards all that follows.
         self._made: Counter[str] = Counter()
         self._heard: Counter[tuple[str, int]] = Counter()
-        self._terms: dict[tuple[str, int, int], Any] = {}  # By channel, number and rank.
+        self._letters: dict[tuple[str, int, int], Any] = {}  # By channel, number and rank.
         self._last_call: dict[int, str] = {}
         self._ended: set[int] = set()
         self._left: dict[tuple[str, int], str] = {}  # The line, by group and rank.
@@ -54,22 +54,22 @@ class World:
         self._notices: dict[int, Notice] = {}
         self._verdicts: dict[tuple[str, int], str] = {}  # By the channel and number of a wait.
 
-    def announce(self, channel: str, text: str, terms: Mapping[int, Any]) -> int:
-        """Make a call, and give its number. Each rank is sent its `terms`, which may be None."""
+    def announce(self, channel: str, text: str, letters: Mapping[int, Any]) -> int:
+        """Make a call, and give its number. Each rank is sent its letter, which may be None."""
         with self._changed:
             self._callers = {each for each in self._callers if each.is_alive()}
             self._callers.add(threading.current_thread())
             self._notices.pop(self.rank, None)
             number = self._made[channel]
             self._made[channel] += 1
-        for peer, own in terms.items():
-            self._send(peer, ["call", channel, number, text, own])
+        for peer, letter in letters.items():
+            self._send(peer, ["call", channel, number, text, letter])
         return number
 
-    def take_terms(self, wait: Wait, peer: int) -> Any:
-        """What that rank announced, or None. It is given only once."""
+    def take_letter(self, wait: Wait, peer: int) -> Any:
+        """What that rank sent with its call. It is given only once."""
         with self._changed:
-            return self._terms.pop((wait.channel, wait.number, peer), None)
+            return self._letters.pop((wait.channel, wait.number, peer))
 
     def is_settled(self, group: str, wait: Wait) -> bool:
         """Whether `wait_for` would end at once."""
@@ -166,11 +166,11 @@ class World:
         """The wire's listener."""
         with self._changed:
             match message:
-                case ["call", channel, number, text, terms]:
+                case ["call", channel, number, text, letter]:
                     self._heard[channel, peer] = number + 1
                     self._last_call[peer] = text
-                    if terms is not None:
-                        self._terms[channel, number, peer] = terms
+                    if letter is not None:
+                        self._letters[channel, number, peer] = letter
                 case ["waiting", waits, calls]:
                     self._notices[peer] = Notice([Wait(*each) for each in waits], calls)
                 case ["resumed"]:

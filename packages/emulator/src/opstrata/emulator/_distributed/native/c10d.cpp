@@ -1,11 +1,13 @@
-// c10d's Work, as ProcessGroupNCCL has it. One that is written in Python dies with its last Python
-// reference, though C++ may still hold it, as `wait_tensor` does.
+// The parts of c10d's CUDA side that cannot be written in Python.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/Event.h>
 #include <torch/headeronly/version.h>
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace emulator {
 namespace {
@@ -19,7 +21,8 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device);
 }
 
-// It stands for what the current stream has been given so far.
+// ProcessGroupNCCL's Work, for what the current stream has been given so far. One that is written
+// in Python dies with its last Python reference, though C++ may hold it, as `wait_tensor` does.
 class StreamWork final : public c10d::Work {
  public:
   StreamWork(c10::Device device, int64_t lane, int64_t ticket, std::vector<at::Tensor> outputs,
@@ -99,6 +102,12 @@ void premul_factor(const c10::OperatorHandle&, Stack* stack) {
                                                   : c10::IValue(factor.double_factor));
 }
 
+// DistributedDataParallel needs one. torch's CPU build has none for CUDA, and a CUDA build's calls
+// the driver.
+struct Timer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 void register_for_good(const char* name, c10::KernelFunction kernel) {
   new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
       {name, ""}, kOwnKey, std::move(kernel), std::nullopt, nullptr, "opstrata's emulator"));
@@ -106,8 +115,13 @@ void register_for_good(const char* name, c10::KernelFunction kernel) {
 
 }  // namespace
 
+EXPORTED void register_timer() {
+  const auto make = [](c10::Device) { return std::make_unique<Timer>(); };
+  c10d::TimerRegistry()->Register(c10::kCUDA, make, c10::REGISTRY_PREFERRED);
+}
+
 // For the ops that binding.py defines.
-extern "C" __attribute__((visibility("default"))) void register_kernels() {
+EXPORTED void register_kernels() {
   using Kernel = c10::KernelFunction;
   register_for_good("_emulator::stream_work", Kernel::makeFromBoxedFunction<stream_work>());
   register_for_good("_emulator::premul_factor", Kernel::makeFromBoxedFunction<premul_factor>());
