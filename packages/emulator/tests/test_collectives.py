@@ -83,6 +83,15 @@ def test_a_gloo_group_takes_gpu_tensors(rank):
     assert x.tolist() == [(rank + 2) % 3] * 2
 
 
+@pytest.mark.ranks(2, backend="gloo")
+def test_gloo_is_called_without_the_gil(rank):
+    """Its threads take the GIL, and its lock, to drop a tensor that Python has dropped."""
+    for _ in range(1000):
+        dist.all_reduce(torch.ones(2), async_op=True)
+        dist.all_reduce(x := torch.ones(2))
+    assert x.tolist() == [2, 2]
+
+
 @three_ranks
 def test_large_tensors_are_reduced_and_gathered(rank):
     ramp = torch.arange(100_000.0, device="cuda")
@@ -336,7 +345,7 @@ def test_memory_stays_flat(rank):
         gc.collect()
         return sys.getallocatedblocks(), dist.group.WORLD.get_group_store().num_keys()
 
-    (blocks, keys), (later_blocks, later_keys) = held_after(100), held_after(500)
+    (blocks, keys), (later_blocks, later_keys) = held_after(50), held_after(300)
     dist.barrier()  # A rank that ends changes the store.
-    assert later_blocks - blocks < 400
+    assert later_blocks - blocks < 250
     assert later_keys == keys

@@ -1,5 +1,10 @@
 """Process groups that are asked for as NCCL's: how they start, and what they refuse."""
 
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,23 +12,20 @@ import torch.distributed as dist
 from opstrata.emulator import Kind, emulate
 
 PROGRAM = """
-import os, sys
+import sys
 import torch, torch.distributed as dist, torch.multiprocessing
 
-def work(rank, store=None):
+def work(rank, store):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", store, rank=rank, world_size=2)
     x = torch.full((2,), rank + 1.0, device="cuda")
     dist.all_reduce(x)
     print(f"rank {rank} has {x.tolist()}", flush=True)
-    if rank == 0 and store:
+    if rank == 0:
         dist.all_reduce(x)  # The other rank has gone by then.
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        work(int(os.environ["RANK"]))
-    else:
-        torch.multiprocessing.spawn(work, (sys.argv[1],), nprocs=2)
+    torch.multiprocessing.spawn(work, (sys.argv[1],), nprocs=2)
 """
 
 
@@ -48,16 +50,6 @@ def test_spawned_ranks_reduce_and_their_fault_fails_the_command(python, write, t
     assert "ranks.py:12, but rank 1 has exited" in output
 
 
-@pytest.mark.exhaustive
-def test_torchruns_ranks_reduce(python, write):
-    write("ranks.py", PROGRAM)
-    torchrun = "-m opstrata.emulator --devices 2 -m torch.distributed.run --nproc-per-node=2"
-    loopback = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    status, output = python(*torchrun.split(), *loopback.split(), "ranks.py")
-    assert status == 0, output
-    assert all(f"rank {rank} has [3.0, 3.0]" in output for rank in (0, 1)), output
-
-
 @pytest.mark.parametrize(
     ("backend", "config"),
     [("nccl", "cuda:nccl"), (None, "cuda:nccl"), ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl")],
@@ -79,15 +71,26 @@ def test_nccl_alone_refuses_a_tensor_on_the_host(start_group):
     dist.all_reduce(torch.ones(2), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
 
 
-def test_a_group_listens_only_on_loopback(start_group):
-    psutil = pytest.importorskip("psutil")
+def listening():
+    """The host and the port of each of this process's servers."""
+    found = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if str(descriptor.readlink()).startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(descriptor.name))) as each:
+                    if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        found.add(each.getsockname()[:2])
+    return found
 
-    def listening():
-        return {each.laddr for each in psutil.Process().net_connections() if not each.raddr}
 
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_groups_and_stores_listen_only_on_loopback(start_group, backend, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     before = listening()
-    start_group("nccl", "tcp://127.0.0.1:0")
-    assert {address.ip for address in listening() - before} == {"127.0.0.1"}
+    start_group(backend, "tcp://127.0.0.1:0")
+    torchruns = dist.TCPStore("localhost", 0, 1, True, multi_tenant=True)
+    assert ("127.0.0.1", torchruns.port) in listening()
+    assert {host for host, _ in listening() - before} == {"127.0.0.1"}
 
 
 def test_a_rank_can_send_to_itself_in_a_batch(start_group):

@@ -43,10 +43,13 @@ class _Op:
         arguments = self._defaults | dict(zip(self._defaults, values, strict=False))
         return group_of(dist.ProcessGroup.unbox(arguments["process_group"])), arguments
 
-    def on_cpu(self, original: Any, keys: Any, *values: Any) -> Any:
-        results = original.call_boxed(keys, *values)
-        group, arguments = self._named(values)
-        watch(group, self._title, arguments, results)
+    def above_backends(self, keys: Any, *values: Any) -> Any:
+        """A kernel for the CPU key could call gloo's only with the GIL, which deadlocks gloo."""
+        below = keys.remove(torch._C.DispatchKey.BackendSelect)
+        results = self.overload.redispatch(below, *values)
+        if below.highestPriorityTypeId() == torch._C.DispatchKey.CPU:
+            group, arguments = self._named(values)
+            watch(group, self._title, arguments, results)
         return results
 
     def on_gpu(self, *values: Any) -> Any:
@@ -132,9 +135,8 @@ def registered_kernels() -> Iterator[None]:
             for op in _ops():
                 library.impl(op.name, untraced(op.on_gpu), "CUDA")
                 if op.is_collective:
-                    original = torch.library.get_kernel(op.overload, "CPU")
-                    on_cpu = untraced(functools.partial(op.on_cpu, original))
-                    library.impl(op.name, on_cpu, "CPU", with_keyset=True)
+                    watching = untraced(op.above_backends)
+                    library.impl(op.name, watching, "BackendSelect", with_keyset=True)
         yield
     finally:
         library._destroy()

@@ -1,30 +1,37 @@
-"""The store at which ranks meet listens only on loopback, if that is where they were told to meet.
+"""A store at which ranks meet listens only on loopback, if that is where they were told to meet.
 
-torch's own listens on every interface, whatever the address.
+torch's own listens on every interface, whatever the address. That includes torchrun's.
 """
 
-import importlib
 import socket
+from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._distributed.wire import LOOPBACK
 
+_FIRST_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout")
+
 
 def store_patches() -> list[Patch]:
-    """For "tcp://" and "env://". A store that the program makes itself is left alone."""
-    return [(importlib.import_module("torch.distributed.rendezvous"), "TCPStore", _tcp_store)]
+    return [(dist.TCPStore, "__init__", _on_loopback(dist.TCPStore.__init__))]
 
 
-def _tcp_store(*args: Any, **options: Any) -> Any:
-    if options.get("is_master") and options.get("host_name") == LOOPBACK:
-        try:
-            listener = socket.create_server((LOOPBACK, options["port"]))
-        except OSError:
-            pass  # The port is taken. torch shares it if the server is its own, and else raises.
-        else:
-            options["port"] = listener.getsockname()[1]
-            options["master_listen_fd"] = listener.detach()
-    return torch._C._distributed_c10d.TCPStore(*args, **options)
+def _on_loopback(make_store: Callable[..., None]) -> Callable[..., None]:
+    def make(store: Any, *args: Any, **options: Any) -> None:
+        if len(args) <= len(_FIRST_PARAMETERS):
+            args, options = (), dict(zip(_FIRST_PARAMETERS, args, strict=False), **options)
+        is_local = options.get("host_name") in (LOOPBACK, "localhost")
+        if is_local and options.get("is_master") and options.get("master_listen_fd") is None:
+            try:
+                listener = socket.create_server((LOOPBACK, options["port"]))
+            except OSError:
+                pass  # The port is taken. torch shares it if the server is its own, else raises.
+            else:
+                options["port"] = listener.getsockname()[1]
+                options["master_listen_fd"] = listener.detach()
+        make_store(store, *args, **options)
+
+    return make
