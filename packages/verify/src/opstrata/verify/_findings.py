@@ -47,6 +47,11 @@ class Kind(enum.Enum):
     UNDEFINED_VALUE = "undefined value"
     DIVISION_BY_ZERO = "division by zero"
     FALSE_HINT = "false hint"
+    MISSING_WAIT = "missing wait"
+    EARLY_REUSE = "early reuse"
+    OVERWRITTEN_RESULT = "overwritten result"
+    COLLECTIVE_MISMATCH = "collective mismatch"
+    MISSING_RANK = "missing rank"
     # What is only ever a hazard.
     HOST_SYNC = "host sync"
     RECOMPILATION = "recompilation"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from opstrata.verify._checks import backward, host, overflow, repeated, token_counts
+from opstrata.verify._checks import backward, host, overflow, repeated, stream, token_counts
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Observations, Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
@@ -16,6 +16,7 @@ _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
     Check.STATE: repeated.check_later_calls,
     Check.COMPILED: repeated.check_compiled,
     Check.GRAPH: repeated.check_graph,
+    Check.STREAM: stream.check_side_stream,
     Check.BACKWARD: backward.check_backward,
     Check.HOST: host.check_host_code,
     Check.OVERFLOW: overflow.check_overflow,
@@ -76,6 +77,8 @@ def _require_applies(trial: Trial, case: Case) -> None:
         raise Invalid("a CUDA graph needs a GPU, real or emulated")
     if case.check == Check.GRAPH and subject.function is not None and trial.has_host_sync:
         raise Invalid("a function that waits for the GPU does not claim to be captured")
+    if case.check == Check.STREAM and trial.target.device.type != "cuda":
+        raise Invalid("a stream needs a GPU, real or emulated")
     if case.check == Check.COMPILED and subject.function is not None:
         raise Invalid("only an op is checked under torch.compile")
     can_check_backward = subject.reference is not None and subject.may_have_backward

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import torch
 
+from opstrata.emulator import KernelFault, Unsupported
 from opstrata.emulator import Kind as EmulatorKind
 from opstrata.verify import _emulator, _triton
 from opstrata.verify._checks.call import KernelCall, Outcome
@@ -111,22 +112,22 @@ def _refusing_to_wait() -> Iterator[None]:
 def _look_for_wrong_device(trial: Trial, values: Arguments) -> None:
     """Triton launches on the current GPU, wherever the tensors are."""
     hazards = trial.observed.hazards
-    try:
-        with _on_second_gpu(trial, values) as (session, arguments):
+    # The block would raise again, at its end, what is caught within it.
+    with suppress(KernelFault, Unsupported), _on_second_gpu(trial, values) as (session, arguments):
+        try:
             returned = trial.target.run(arguments)
-            is_on_wrong_gpu = any(
-                each.is_cuda and each.device.index == 0 for each in tensors_in(returned)
-            )
-    except Exception as error:
-        place = place_of(error)
-        message = f"with its tensors on cuda:1 and cuda:0 current, it raises {in_a_line(error)}"
-        hazards.append(Fault(Kind.WRONG_DEVICE, _at(message, place), place))
-        return
-    launches = [each for each in session.gpu.hazards if each.kind == EmulatorKind.WRONG_DEVICE]
-    hazards += map(from_hazard, launches[:1])
-    if is_on_wrong_gpu and not launches:
-        message = "with its tensors on cuda:1 and cuda:0 current, it returns a tensor on cuda:0"
-        hazards.append(Fault(Kind.WRONG_DEVICE, message))
+        except Exception as error:
+            what, place = f"it raises {in_a_line(error)}", place_of(error)
+        else:
+            devices = {each.device for each in tensors_in(returned)}
+            what, place = "it returns a tensor on cuda:0" if _emulator.GPU in devices else "", ""
+        # Such a launch also races with its tensors' own streams, which says less.
+        launches = [each for each in session.gpu.hazards if each.kind == EmulatorKind.WRONG_DEVICE]
+        if launches:
+            hazards.append(from_hazard(launches[0]))
+        elif what:
+            message = f"with its tensors on cuda:1 and cuda:0 current, {what}"
+            hazards.append(Fault(Kind.WRONG_DEVICE, _at(message, place), place))
 
 
 def _at(message: str, place: str) -> str:

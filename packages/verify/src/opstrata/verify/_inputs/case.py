@@ -27,6 +27,7 @@ class Check(enum.Enum):
     STATE = "state"
     COMPILED = "compiled"
     GRAPH = "graph"
+    STREAM = "stream"
     BACKWARD = "backward"
     HOST = "host"
     OVERFLOW = "overflow"

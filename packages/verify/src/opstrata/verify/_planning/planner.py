@@ -254,7 +254,7 @@ class Planner:
             if sizes.tokens not in self._maker.generator.size_limits():
                 yield base.but(check=Check.GRID, along=sizes.tokens)
         yield from self._overflows([*homes, moved])
-        yield from (base.but(check=check) for check in (Check.GRAPH, Check.COMPILED))
+        yield from (base.but(check=check) for check in (Check.STREAM, Check.GRAPH, Check.COMPILED))
 
     def _overflows(self, homes: list[Case]) -> Iterator[Case]:
         """Along the tokens, and along any other size that is not limited and counts rows."""
@@ -291,7 +291,7 @@ def contract_cases(base: Case, tensors: dict[str, Tensor]) -> list[Case]:
         for layout in _LAYOUTS
         if suits(layout, tensor)
     ]
-    checks = (Check.STATE, Check.HOST, Check.GRAPH, Check.COMPILED)
+    checks = (Check.STATE, Check.HOST, Check.STREAM, Check.GRAPH, Check.COMPILED)
     return [base, *(base.but(check=check) for check in checks), *layouts]
 
 

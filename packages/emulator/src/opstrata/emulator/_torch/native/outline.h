@@ -36,7 +36,7 @@ class Outline {
     const c10::FunctionSchema& schema = op_.schema();
     if (schema.returns().empty()) return {};
     if (schema.returns().size() == 1 && is_written(schema.arguments()[0])) return {arguments_[0]};
-    Stack results = rule_.is_collective ? run_on_twins(c10::kCPU) : run_for_shapes();
+    Stack results = run_for_shapes();
     for (IValue& result : results)
       result = map_tensors(result, [this](const Tensor& twin) { return real(twin); });
     return results;
@@ -105,11 +105,6 @@ class Outline {
   std::vector<std::pair<Tensor, Tensor>> twins_;  // Each argument, and what stands in for it.
 };
 
-// A collective's last result is c10d's Work, which goes on in a thread of gloo's.
-inline void wait_for_work(const IValue& work) {
-  work.toObjectRef().type()->getMethod("wait")({work});
-}
-
 // One op of a CUDA graph. It holds addresses and numbers, and keeps no tensor alive.
 class Step {
  public:
@@ -130,7 +125,6 @@ class Step {
       order::OpWork work(op_.schema(), rule_, arguments_, /*are_aliases=*/true);
       Stack stack = arguments_;
       compute(op_, rule_, stack);
-      if (rule_.is_collective) wait_for_work(stack.back());
       store(stack);
       work.finish(results_);
     }

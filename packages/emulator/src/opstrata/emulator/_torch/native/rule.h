@@ -62,7 +62,6 @@ struct Rule {
         picks_slices(has_word(traits, "picks_slices")),
         picks_elements(has_word(traits, "picks_elements")),
         is_atomic(has_word(traits, "atomic")),
-        is_collective(has_word(traits, "collective")),
         is_copy(has_word(traits, "copy")),
         is_fill(has_word(traits, "fill")),
         is_indexing(has_word(traits, "indexing")),
@@ -77,8 +76,7 @@ struct Rule {
   const char* label;
   Dtypes refused, widened, with_body;
   bool is_random, gives_number, waits, reads_value, picks_slices, picks_elements, is_atomic;
-  bool is_collective, is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_softmax,
-      is_product;
+  bool is_copy, is_fill, is_indexing, is_scaled_sum, is_division, is_softmax, is_product;
   bool takes_host_tensors, takes_host_numbers;
 };
 

@@ -17,7 +17,6 @@ Kernel = Literal[
     "host", "direct", "unsupported", "allocate", "drop_storage", "record_stream", "choose_attention"
 ]
 Trait = Literal[
-    "collective",  # Its body is called in a capture too, and a replay waits for its work.
     "copy",  # It copies between devices.
     "fill",  # It fills a tensor, which for zeros needs no memory.
     "indexing",  # Its second argument is a list of indices, which may be on the host.
