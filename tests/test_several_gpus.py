@@ -41,7 +41,7 @@ def test_the_group_helpers_read_nccls_groups(tmp_path):
 
 
 def test_bench_deals_its_cases_to_two_gpus_and_records_no_time(tmp_path):
-    options = "bench silu_and_mul --shape tokens=1,2,3 --shape hidden=64 --json out.json"
+    options = "bench silu_and_mul --shape tokens=1,2,3 --shape intermediate=64 --json out.json"
     torchrun(tmp_path, "-m", "opstrata.bench", *options.split())
     results = Results.load(tmp_path / "out.json")
     assert [case.tokens for case in results.cases] == [1, 2, 3]

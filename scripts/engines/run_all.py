@@ -29,6 +29,7 @@ def runs(folder: Path) -> Iterator[tuple[str, list[str]]]:
     for model in models.values():
         yield "vllm", ["run_vllm.py", model]
         yield "vllm", ["run_vllm.py", model, "--eager"]
+    yield "vllm", ["run_vllm.py", models["qwen3_moe"], "--gpus=2"]
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed"]
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed", "--eager"]
     yield "vllm", ["serve_vllm.py", REAL_MODEL]
@@ -44,6 +45,8 @@ def main(folder: Path) -> int:
         emulator = (
             [] if script == "serve_vllm.py" else ["-m", "opstrata.emulator", "--preset", engine]
         )
+        if "--gpus=2" in arguments:
+            emulator.append("--devices=2")
         paths = [str(folder / f"{engine}-site"), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {**os.environ, **PRIVATE, "PYTHONPATH": os.pathsep.join(paths)}
         log = folder / f"engine-{number}.log"

@@ -58,6 +58,7 @@ def main() -> int:
     parser.add_argument("model", help="a folder, or a name on Hugging Face")
     parser.add_argument("--eager", action="store_true", help="with no compiler and no CUDA graphs")
     parser.add_argument("--speed", action="store_true", help="also time a token, at batch 1")
+    parser.add_argument("--gpus", type=int, default=1, help="for tensor parallelism")
     given = parser.parse_args()
     is_gemma = AutoConfig.from_pretrained(given.model).model_type.startswith("gemma")
     engine = LLM(
@@ -67,6 +68,7 @@ def main() -> int:
         max_model_len=128,
         max_num_seqs=4,
         skip_tokenizer_init=True,
+        tensor_parallel_size=given.gpus,
     )
     # The second round finds its prompts in the prefix cache.
     answers = [answer for _ in range(2) for answer in answers_of(engine, PROMPTS, _ANSWER_LENGTH)]

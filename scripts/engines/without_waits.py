@@ -33,10 +33,15 @@ class Waits:
         self.left_out: str | None = None
 
     def watch(self, stack: ExitStack) -> None:
+        class Event(torch.Event):
+            """The methods of torch's own class cannot be replaced."""
+
         cuda = torch.cuda
+        stack.enter_context(mock.patch.object(torch, "Event", Event))
         for owner, names in (
             (cuda.Stream, ("wait_stream", "wait_event", "synchronize")),
             (cuda.Event, ("wait", "synchronize")),
+            (Event, ("wait", "synchronize")),
             (torch.Tensor, ("record_stream",)),
             (cuda, ("synchronize",)),
             (torch.accelerator, ("synchronize",)),
@@ -44,8 +49,6 @@ class Waits:
             for name in names:
                 watched = self._watched(getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, watched))
-        # Its methods cannot be replaced, and vLLM uses it as it does torch.cuda's.
-        stack.enter_context(mock.patch.object(torch, "Event", cuda.Event))
 
     def _watched(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(wait)

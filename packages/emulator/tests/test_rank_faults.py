@@ -174,6 +174,62 @@ def test_a_rank_that_exits_or_is_killed_is_named_with_its_last_call(rank):
     dist.group.WORLD.get_group_store().set("found", "")
 
 
+@two_ranks
+def test_a_rank_that_swallows_a_fault_and_stops_calling_is_named(rank):
+    world._QUIET_TICKS = 0
+    store = dist.group.WORLD.get_group_store()
+    if rank == 0:
+        with missing("rank 1 has had a fault: missing wait"):
+            dist.all_reduce(ones())
+        store.set("found", "")
+        return
+    x = ones()
+    with faulting(Kind.MISSING_WAIT):
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x.sum()
+        finally:
+            while not store.check(["found"]):
+                time.sleep(0.01)
+
+
+@two_ranks
+def test_a_rank_that_idles_for_the_timeout_is_named_with_its_line(rank):
+    world._QUIET_TICKS = 10
+    group_of(dist.group.WORLD).world._timeout = 0
+    store = dist.group.WORLD.get_group_store()
+    if rank == 1:
+        store.wait(["found"])
+        return
+    with missing(f"rank 1 has been idle at {line(-2)}"):
+        dist.all_reduce(ones())
+    store.set("found", "")
+
+
+@two_ranks
+def test_only_a_collective_lets_another_rank_wait_for_this_ones_upload(rank):
+    """As in vLLM, where one rank waits for each step's tokens, and then starts all on the next."""
+    pinned, x = torch.ones(2).pin_memory(), ones()
+    x.copy_(pinned, non_blocking=True)
+    dist.all_reduce(x)
+    pinned.fill_(2)
+    (hazard,) = current_gpu().hazards
+    assert "only if another rank has waited" in hazard.message
+    with faulting(Kind.MISSING_WAIT, "writes pinned memory"):
+        x.copy_(pinned, non_blocking=True)
+        pinned.fill_(3)
+        torch.cuda.synchronize()
+
+
+@two_ranks
+def test_an_async_result_that_is_read_with_no_wait_is_a_race(rank):
+    x = ones()
+    work = dist.all_reduce(x, async_op=True)
+    with faulting(Kind.MISSING_WAIT, "all_reduce (on NCCL's stream", "call wait()"):
+        x.sum()
+    work.wait()
+
+
 @pytest.mark.ranks(2, allow=["collective_mismatch:all_reduce"])
 def test_an_allowed_call_is_skipped_and_the_next_is_right(rank):
     dist.all_reduce(x := ones(2 + rank))

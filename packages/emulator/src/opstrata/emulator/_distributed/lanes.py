@@ -21,7 +21,7 @@ from opstrata.emulator._distributed.regions import Region
 from opstrata.emulator._distributed.unseen import unobserved, untraced
 from opstrata.emulator._torch.binding import BODY_KEY, own_library
 from opstrata.emulator._torch.graphs import is_capturing
-from opstrata.emulator._torch.work import collective_stream, submit
+from opstrata.emulator._torch.work import collective_stream, show_to_other_ranks, submit
 
 
 class Transfer(Protocol):
@@ -113,7 +113,7 @@ class Lane:
             self._land_what_is_ready()
             while any(each.overlaps(other) for other in self._targets() for each in inputs):
                 self._land_first()
-            transfer = start()
+            transfer = _started(start)
             if transfer.is_buffered:
                 self._buffered.append(transfer)
             else:
@@ -153,9 +153,15 @@ class Lane:
                 region.write(values)
 
 
+def _started(start: Callable[[], Transfer]) -> Transfer:
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        show_to_other_ranks()
+    return start()
+
+
 def _run(start: Callable[[], Transfer]) -> None:
     with unobserved():
-        for region, values in start().finish():
+        for region, values in _started(start).finish():
             region.write(values)
 
 

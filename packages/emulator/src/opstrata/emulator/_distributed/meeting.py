@@ -28,7 +28,7 @@ def with_world(make_group: Callable[..., Any], arguments: dict[str, Any]) -> Any
             return made
         addresses = [store.get(key).decode() for key in keys]
         carrier = Carrier(dist.PrefixStore(addresses[0], store), rank, size, timeout)
-        world = World(rank, size, wire, carrier)
+        world = World(rank, size, wire, carrier, timeout.total_seconds())
         wire.connect(addresses, world.hear, timeout.total_seconds())
     except BaseException:
         wire.close()

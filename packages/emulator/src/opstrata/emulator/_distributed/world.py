@@ -1,7 +1,7 @@
 """What this rank knows of the others: which calls they have made, and whether more can come.
 
 Calls are counted on each channel, such as a group's collectives, and the n-th of one rank belongs
-with the n-th of another. A wait fails only on evidence, and never because it is long.
+with the n-th of another. A wait fails only on evidence, and never because another rank is slow.
 """
 
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 from opstrata.emulator._base.findings import Kind
 from opstrata.emulator._distributed.carrier import Carrier
 from opstrata.emulator._distributed.deadlock import Notice, Wait, deadlocked_with
+from opstrata.emulator._distributed.status import Status, Watch, own_status
 from opstrata.emulator._distributed.wire import Wire
 
 _TICK = 0.02  # In seconds.
@@ -36,8 +37,9 @@ class World:
         abandoned: Transfers that were given up, which gloo may still write to.
     """
 
-    def __init__(self, rank: int, size: int, wire: Wire, carrier: Carrier) -> None:
+    def __init__(self, rank: int, size: int, wire: Wire, carrier: Carrier, timeout: float) -> None:
         self.rank, self.carrier = rank, carrier
+        self._timeout = timeout
         self.destroyed: Counter[str] = Counter()
         self.abandoned: list[object] = []
         self._others = [peer for peer in range(size) if peer != rank]
@@ -49,6 +51,7 @@ class World:
         self._last_call: dict[int, str] = {}
         self._ended: set[int] = set()
         self._left: dict[tuple[str, int], str] = {}  # The line, by group and rank.
+        self._watches: dict[int, Watch] = {}  # Of the ranks that a long wait is for.
         self._callers = {threading.current_thread()}
         self._waits: dict[threading.Thread, Wait] = {}
         self._notices: dict[int, Notice] = {}
@@ -83,7 +86,7 @@ class World:
         Raises:
             Trouble: If one of them never will.
         """
-        thread, ticks = threading.current_thread(), 0
+        thread, ticks, asked_at = threading.current_thread(), 0, 0
         try:
             while True:
                 with self._changed:
@@ -93,9 +96,15 @@ class World:
                     messages = self._look_for_deadlock() if ticks >= _QUIET_TICKS else []
                     if not messages:
                         ticks += not self._changed.wait(_TICK)
+                    awaited = self._missing(wait)
                 self._tell_all(messages)
+                if ticks - asked_at > _QUIET_TICKS:
+                    asked_at = ticks
+                    for peer in awaited:
+                        self._send(peer, ["status?"])
         finally:
             with self._changed:
+                self._watches.clear()
                 self._waits.pop(thread, None)
                 has_spoken = self._notices.pop(self.rank, None) is not None
             if has_spoken:
@@ -106,7 +115,7 @@ class World:
             raise Trouble(Kind.COLLECTIVE_MISMATCH, verdict)
         missing = self._missing(wait)
         for peer in missing:
-            if absence := self._absence(group, peer):
+            if absence := self._absence(group, peer) or self._lapse(peer):
                 raise self.without(peer, wait, absence)
         return not missing
 
@@ -117,6 +126,15 @@ class World:
         if (group, peer) in self._left:
             return f"destroyed the group at {self._left[group, peer]}"
         return "has exited or was killed" if peer in self._ended else None
+
+    def _lapse(self, peer: int) -> str | None:
+        """Why a rank that is still there is not waited for any longer."""
+        watch = self._watches.get(peer)
+        if watch is not None and watch.status.fault:
+            return f"has had a fault: {watch.status.fault}"
+        if watch is not None and watch.idle_seconds > self._timeout:
+            return f"has been idle at {watch.status.place} for the timeout of {self._timeout:g} s"
+        return None
 
     def without(self, peer: int, wait: Wait, absence: str) -> Trouble:
         last = self._last_call.get(peer)
@@ -164,15 +182,23 @@ class World:
 
     def hear(self, peer: int, message: list[Any] | None) -> None:
         """The wire's listener."""
+        if message == ["status?"]:
+            self._send(peer, ["status", *own_status()])
+            return
         with self._changed:
             match message:
                 case ["call", channel, number, text, letter]:
                     self._heard[channel, peer] = number + 1
                     self._last_call[peer] = text
+                    self._watches.pop(peer, None)
                     if letter is not None:
                         self._letters[channel, number, peer] = letter
                 case ["waiting", waits, calls]:
                     self._notices[peer] = Notice([Wait(*each) for each in waits], calls)
+                case ["status", *fields] if self._waits:
+                    status = Status(*fields)
+                    watch = self._watches.setdefault(peer, Watch(status))
+                    watch.update(status, waits_for_others=peer in self._notices)
                 case ["resumed"]:
                     self._notices.pop(peer, None)
                 case ["deadlock", verdict, stuck]:

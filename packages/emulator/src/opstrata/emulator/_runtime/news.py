@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field
+from types import FrameType
 from typing import Any, TypeVar
 
 from opstrata.emulator._base.findings import Hazard, finding_from_json, finding_to_json, hazard_key
@@ -30,9 +31,9 @@ class Gap:
         return f"{self.reason} (at {self.file}:{self.line})" if self.line else self.reason
 
 
-def gap_here(reason: str) -> Gap:
-    """A gap at the innermost line on the stack that is the program's own."""
-    frame = inspect.currentframe()
+def gap_here(reason: str, frame: FrameType | None = None) -> Gap:
+    """A gap at the innermost line that is the program's own, on this stack or on `frame`'s."""
+    frame = frame or inspect.currentframe()
     while frame is not None and _is_machinery(str(frame.f_globals.get("__name__"))):
         frame = frame.f_back
     return Gap(reason) if frame is None else Gap(reason, frame.f_code.co_filename, frame.f_lineno)

@@ -31,12 +31,13 @@ class Cause(enum.IntEnum):
 
 
 class Excuse(enum.IntEnum):
-    """Why a race cannot change a result."""
+    """Why a race is only a hazard."""
 
     NONE = 0
     SAME_VALUES = 1
     OTHER_SIZE = 2
     DROPPED_RESULT = 3
+    OTHER_RANK = 4
 
 
 class Stream(NamedTuple):
@@ -129,6 +130,7 @@ _EXCUSES = {
     Excuse.SAME_VALUES: " (the write leaves the values as they were)",
     Excuse.OTHER_SIZE: " (it does not fit there, so they meet only if free blocks are joined)",
     Excuse.DROPPED_RESULT: " (that download is freed unread)",
+    Excuse.OTHER_RANK: " (which is safe only if another rank has waited for a later collective)",
 }
 
 

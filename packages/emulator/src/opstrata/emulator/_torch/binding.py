@@ -122,6 +122,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "keep_guarding": (None,),
     "check_launch": (c_bool, c_char_p, c_int, c_int64, c_bool, c_void_p),
     "check_work": (c_bool, c_char_p, c_int, c_int64, c_char_p, c_int64),
+    "show_to_other_ranks": (None, c_int, c_int64),
     "next_race": (c_bool, POINTER(RawRace)),
     "finish_all_work": (None,),
     "find_origin": (None, c_int64, POINTER(Origin)),

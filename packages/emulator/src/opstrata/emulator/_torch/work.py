@@ -49,6 +49,11 @@ def _run_checked(name: str, run: Callable[[], object], layouts: bytes, count: in
         report_races()
 
 
+def show_to_other_ranks() -> None:
+    """A collective starts. A rank that waits for it also waits for the current stream's work."""
+    native().show_to_other_ranks(runtime().current_device, runtime().current_stream())
+
+
 def collective_stream(device: int) -> torch.Stream:
     """A new stream of NCCL's own. A finding that involves it advises `work.wait()`."""
     stream: torch.Stream = ExternalStream(next(_collective_streams), device)

@@ -53,6 +53,9 @@ inline std::deque<Timeline>& timelines = *new std::deque<Timeline>;
 // What the host has waited for, in any of its threads. All later work comes after that.
 inline Clock& host = *new Clock;
 
+// What came before a collective. Another rank's host may have waited for that, and told this one.
+inline Clock& other_ranks = *new Clock;
+
 inline Timeline& timeline_of(StreamKey stream, Index branch = 0) {
   static auto& known = *new std::map<std::pair<StreamKey, Index>, Timeline*>;
   Timeline*& found = known[{stream, branch}];

@@ -73,19 +73,23 @@ void for_each_byte(const Access& access, Index page, const Visit& visit) {
 
 char junk_at(Index address) { return pages::kPoison >> 8 * (address & 1); }
 
+bool is_surely_pending_write(const Access& access) {
+  return access.mode == Mode::kWrite && !access.is_before(host) && !access.is_before(other_ranks);
+}
+
 // Once a page is open, no later read of it is seen. So what has not landed there is made junk, as
 // it is on a GPU, until the host's touches are judged.
 void hide_downloads(Touch& touch) {
   touch.has_junk = true;
   for (const Access& access : touch.block->history.accesses()) {
-    if (access.mode != Mode::kWrite || access.is_before(host)) continue;
+    if (!is_surely_pending_write(access)) continue;
     for_each_byte(access, touch.page, [](Index at) { *bytes_at(at) = junk_at(at); });
   }
 }
 
 void restore_downloads(const Touch& touch) {
   for (const Access& access : touch.block->history.accesses()) {
-    if (access.mode != Mode::kWrite || access.is_before(host)) continue;
+    if (!is_surely_pending_write(access)) continue;
     for_each_byte(access, touch.page, [&](Index at) {
       if (*bytes_at(at) == junk_at(at)) *bytes_at(at) = touch.before[at - touch.page];
     });
@@ -93,7 +97,8 @@ void restore_downloads(const Touch& touch) {
 }
 
 void file_host_race(const Access& access, const Lines& lines, Mode mode, bool is_fault) {
-  const Excuse excuse = is_fault ? Excuse::kNone : Excuse::kSameValues;
+  Excuse excuse = is_fault ? Excuse::kNone : Excuse::kSameValues;
+  if (is_fault && access.is_before(other_ranks)) excuse = Excuse::kOtherRank;
   file({Cause::kHost, excuse, side_of(access), {.lines = lines, .mode = mode}});
 }
 
@@ -110,7 +115,7 @@ bool judge(const Touch& touch) {
     if (!has_changed && !(is_hit && (is_write || access.mode != Mode::kRead))) continue;
     const bool matters = has_changed || access.mode == Mode::kWrite || access.mode == Mode::kAtomic;
     file_host_race(access, touch.lines, is_write ? Mode::kWrite : Mode::kRead, matters);
-    is_fault |= matters;
+    is_fault |= matters && !access.is_before(other_ranks);
   }
   return is_fault;
 }

@@ -194,6 +194,13 @@ EXPORTED bool check_work(const char* label, int device, Index stream, const Inde
   return has_filed;
 }
 
+// As a collective starts on this stream.
+EXPORTED void show_to_other_ranks(int device, Index stream) {
+  const std::lock_guard held(lock);
+  judge_host_touches();
+  other_ranks.join(timeline_for({device, stream}).record());
+}
+
 EXPORTED void find_origin(Index graph, Origin* origin) {
   *origin = {users_lines(), 0, graph};
   const std::lock_guard held(lock);

@@ -24,8 +24,8 @@ struct Work {
 // Mirrored by `Cause` in _runtime/races.py.
 enum class Cause : Index { kStreams, kHost, kReuse, kDependentLaunch, kSharedPool };
 
-// Why a race cannot change a result. Mirrored by `Excuse` in _runtime/races.py.
-enum class Excuse : Index { kNone, kSameValues, kOtherSize, kDroppedResult };
+// Why a race is only a hazard. Mirrored by `Excuse` in _runtime/races.py.
+enum class Excuse : Index { kNone, kSameValues, kOtherSize, kDroppedResult, kOtherRank };
 
 // Mirrored by `RawSide` in binding.py. The host's has no label.
 struct Side {
