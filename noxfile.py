@@ -169,6 +169,13 @@ def suites(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def tensor_cores(session: nox.Session) -> None:
+    """`tl.dot` against results from real GPUs: `nox -s tensor_cores -- FOLDER`."""
+    install(session, ["platforms", "emulator"], extras=False)
+    session.run("python", "scripts/tensor_cores.py", *session.posargs)
+
+
+@nox.session(default=False)
 def exhaustive(session: nox.Session) -> None:
     """The long forms of the tests that plain `nox` samples."""
     install(session, list(MODULES), extras=True)

@@ -1,6 +1,7 @@
 """Leave out each wait of vLLM's steps in turn, and count how many of those the emulator catches.
 
-    python scripts/engines/without_waits.py MODEL [--v1] [--speculate] [--grammar]
+    python -m opstrata.emulator --preset vllm --allow 'missing_wait:*' --allow 'early_reuse:*' \\
+        scripts/engines/without_waits.py MODEL [--v1] [--speculate] [--grammar]
 
 The engine starts once, with its asynchronous scheduling. A call that waits does nothing when it
 comes from the line that is left out. The exit status is 1 if the unchanged engine has a race.
@@ -19,9 +20,9 @@ from unittest import mock
 
 import torch
 
-from opstrata.emulator import EmulatedGpu, Hazard, Kind, emulate
+from opstrata.emulator import EmulatedGpu, Hazard, Kind, current_gpu
 
-_KINDS = (Kind.MISSING_WAIT, Kind.EARLY_REUSE, Kind.OVERWRITTEN_RESULT)
+_KINDS = (Kind.MISSING_WAIT, Kind.EARLY_REUSE)
 _PROMPTS = ["The capital of France is", "one two one two one two one two", "Yes or no?"]
 
 
@@ -99,10 +100,13 @@ def main() -> int:
     given = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(not given.v1))
-    allow, waits = [f"{kind.name}:*" for kind in _KINDS], Waits()
-    with emulate(preset="vllm", allow=allow) as gpu, ExitStack() as stack:
+    gpu, waits = current_gpu(), Waits()
+    if gpu is None:
+        parser.error("run it under `python -m opstrata.emulator`")
+    with ExitStack() as stack:
         waits.watch(stack)
         serve = started(given)
+        take_findings(gpu)  # Those of its warm-up.
         waits.seen.clear()
         serve()
         if found := take_findings(gpu):

@@ -17,7 +17,7 @@ from opstrata.emulator._ir.locations import Locations, SourceLine
 from opstrata.emulator._lowering.encoding import encode
 from opstrata.emulator._lowering.kernel import lower
 from opstrata.emulator._lowering.rules.dots import is_tf32_dot
-from opstrata.emulator._lowering.translator import Target
+from opstrata.emulator._lowering.target import Target
 
 # Work is counted in lanes. After this much, some milliseconds, Python gets to handle signals.
 _WORK_BETWEEN_PAUSES = 2**23

@@ -7,7 +7,9 @@ Every operation has one form there, on one line, whatever its dialect or Triton'
 A region opens at the end of a line, and the rest of its operation follows where it closes.
 """
 
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -29,6 +31,13 @@ class Block:
     label: str
     arguments: dict[str, Type] = field(default_factory=dict)
     operations: list["Operation"] = field(default_factory=list)
+
+    @functools.cached_property
+    def use_counts(self) -> Counter[str]:
+        """How many operands, at any depth, are each value that the block's operations define."""
+        own = {name for operation in self.operations for name in operation.results}
+        nested = (each for operation in self.operations for each in operation.walk())
+        return Counter(name for each in nested for name in each.operands if name in own)
 
 
 Region = list[Block]

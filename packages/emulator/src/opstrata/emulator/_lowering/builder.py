@@ -71,6 +71,19 @@ class Builder(Assembler):
             return self.apply("abs", value)
         return self._with_sign_bit("and", value, (1 << (8 * value.type.width - 1)) - 1)
 
+    def flushed(self, value: Value) -> Value:
+        """With each subnormal float32 as a zero of the same sign. Other types stay."""
+        return self.compute("flush.f32", value.type, value) if value.element == "f32" else value
+
+    def with_product_of_signs(self, value: Value, a: Value, b: Value) -> Value:
+        """For `.xorsign`. NaN counts as positive, as each that a GPU computes is, and not x86's."""
+        is_negative = self.apply("xor", self._is_negative(a), self._is_negative(b))
+        return self.select(is_negative, self.negate(value), value)
+
+    def _is_negative(self, value: Value) -> Value:
+        has_sign = self.apply("lt", value.read_as(f"i{8 * value.type.width}"), 0)
+        return self.apply("and", has_sign, self.apply("eq", value, value))
+
     def _with_sign_bit(self, name: str, value: Value, mask: int) -> Value:
         pattern = value.read_as(f"i{8 * value.type.width}")
         return self.apply(name, pattern, mask).read_as(value.element)

@@ -11,14 +11,18 @@ from opstrata.emulator._lowering.program import Program
 from opstrata.emulator._lowering.rules import (  # noqa: F401
     arithmetic,
     assembly,
+    casts,
     control,
     dots,
+    floats,
+    fusion,
     libdevice,
     memory,
     reductions,
     shapes,
 )
-from opstrata.emulator._lowering.translator import Target, Translator
+from opstrata.emulator._lowering.target import Target
+from opstrata.emulator._lowering.translator import Translator
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Walk a kernel's IR, and hand each operation to its rule."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Block, Operation
 from opstrata.emulator._ir.types import POINTER, WIDTHS
 from opstrata.emulator._lowering.builder import Builder
 from opstrata.emulator._lowering.program import Value
+from opstrata.emulator._lowering.target import Target
 
 # A rule gets the operation and then its operands, and returns its results.
 Rule = Callable[..., "Value | Sequence[Value] | None"]
@@ -35,19 +35,6 @@ def rule(*names: str, lanewise: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-@dataclass(frozen=True)
-class Target:
-    """What the result of a kernel depends on besides its IR. `arch` is 90 or "gfx942".
-
-    `fences_releases` says that the compiler itself puts a barrier before a releasing atomic.
-    """
-
-    arch: int | str
-    warps: int
-    fuses_multiply_add: bool
-    fences_releases: bool
-
-
 class Translator(Builder):
     """A builder that also knows the value of each name in the IR."""
 
@@ -56,9 +43,8 @@ class Translator(Builder):
         self.target = target
         self.functions = {op.string("sym_name"): op for op in module.regions[0][0].operations}
         self.values: dict[str, Value] = {}
-        self.use_counts = Counter(name for op in module.walk() for name in op.operands)
-        # The factors of each product in the current block that a sum may be fused with.
-        self.products: dict[str, tuple[Value, Value]] = {}
+        self.definitions: dict[str, Operation] = {}  # A block's arguments have none.
+        self.block = Block("")
 
     def run_block(
         self, block: Block, arguments: Sequence[Value], shape: tuple[int, ...] | None = None
@@ -67,19 +53,32 @@ class Translator(Builder):
 
         With `shape`, a block of lanewise operations on scalars is applied to whole tensors.
         """
-        outer_operation, outer_products = self.operation, self.products
-        self.products = {}
+        outer_operation, outer_block = self.operation, self.block
+        self.block = block
+        for name in block.arguments:
+            self.definitions.pop(name, None)
         self.values.update(zip(block.arguments, arguments, strict=True))
         for operation in block.operations[:-1]:
             self.operation = operation
+            self.definitions.update(dict.fromkeys(operation.results, operation))
             if shape is None:
                 self._run(operation, self._operands(operation, shape))
             else:
                 types = [type_.shaped(shape) for type_ in operation.result_types]
                 self._run(replace(operation, result_types=types), self._operands(operation, shape))
         results = self._operands(block.operations[-1], shape)
-        self.operation, self.products = outer_operation, outer_products
+        self.operation, self.block = outer_operation, outer_block
         return results
+
+    def number_in(self, name: str) -> float | None:
+        """The number in each lane of this value, if it is a constant that is printed as one."""
+        definition = self.definitions.get(name)
+        if definition is None or definition.name != "arith.constant":
+            return None
+        try:
+            return float(definition.attributes["value"].removeprefix("dense<").removesuffix(">"))
+        except ValueError:
+            return None
 
     def _operands(self, operation: Operation, shape: tuple[int, ...] | None) -> list[Value]:
         operands = [self.values[name] for name in operation.operands]

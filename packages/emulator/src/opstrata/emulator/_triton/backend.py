@@ -16,7 +16,7 @@ from opstrata.emulator._runtime.session import current_session
 from opstrata.emulator._triton.package import Triton
 
 # Part of the cache's key. It goes up when what an emulated build holds changes.
-_FORMAT = 2
+_FORMAT = 3
 # MLIR prints a module in its generic form if it is invalid, and an attribute with no dialect in
 # its name makes it so. Triton's bindings have no option that asks for that form.
 _INVALID_ATTRIBUTE = "generic"
@@ -141,10 +141,20 @@ def _as_binary(triton: Triton, module: Any, metadata: dict[str, Any]) -> bytes:
     )
     if module.get_int_attr("ttg.num-warps") is not None:
         return b""
+    _do_what_changes_results(triton, module, metadata["target"])
     module.set_attr(
         _INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True)
     )
     return str(module.str()).encode()
+
+
+def _do_what_changes_results(triton: Triton, module: Any, target: Any) -> None:
+    """Two of the compiler's later passes, which need no layouts."""
+    passes, has_tf32 = triton.native.passes, target.backend == "cuda" and target.arch >= 80
+    # It spells a dot in tf32x3, bf16x3 or bf16x6 as several.
+    _run_pass(triton, lambda manager: passes.ttgpuir.add_f32_dot_tc(manager, has_tf32), module)
+    # A product that leaves its loop is not fused with a sum inside.
+    _run_pass(triton, passes.common.add_licm, module)
 
 
 def laid_out(triton: Triton, ir_text: str, target: Any, options: dict[str, Any]) -> str:

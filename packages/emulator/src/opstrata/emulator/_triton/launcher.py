@@ -8,7 +8,7 @@ from typing import Any
 from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
 from opstrata.emulator._engine.kernel import Kernel
-from opstrata.emulator._lowering.translator import Target
+from opstrata.emulator._lowering.target import Target
 from opstrata.emulator._runtime.launching import PreparedLaunch
 from opstrata.emulator._runtime.session import Launch, Session, current_session, unsupported
 from opstrata.emulator._triton.arguments import Pointer, flatten
@@ -32,9 +32,10 @@ class Launcher:
             raise Unsupported("the emulator cannot run Gluon, or other IR that has layouts")
         target = Target(
             facts.target.arch,
+            compiled.triton.version,
             facts.num_warps,
             facts.enable_fp_fusion,
-            compiled.triton.version >= (3, 9),
+            getattr(facts, "enable_reflect_ftz", False),
         )
         return Kernel(
             compiled.name, compiled.kernel.decode(), target, compiled.triton.language_folder

@@ -18,12 +18,13 @@ void define_cast(const std::string& from, const std::string& to) {
                             [](From x) { return static_cast<To>(x); });
 }
 
-// NaN becomes zero, and whatever is out of range becomes the nearest end of it.
+// As PTX's cvt. Whatever is out of range becomes the nearest end of it. NaN becomes zero, or the
+// top bit alone if either type has 64 bits.
 template <class From, class To>
 void define_saturating_cast(const std::string& from, const std::string& to) {
   define_lanewise("convert." + from + "." + to, [](From x) -> To {
     using Limits = std::numeric_limits<To>;
-    if (x != x) return 0;
+    if (x != x) return sizeof(From) == 8 || sizeof(To) == 8 ? To(To{1} << (8 * sizeof(To) - 1)) : 0;
     if (x <= static_cast<From>(Limits::min())) return Limits::min();
     if (x >= static_cast<From>(Limits::max())) return Limits::max();
     return static_cast<To>(x);

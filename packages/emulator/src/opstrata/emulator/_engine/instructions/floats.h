@@ -6,6 +6,9 @@
 
 #include "core/machine.h"
 
+// As `.ftz` has it: a subnormal is a zero of the same sign.
+inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
+
 enum class Specials {
   kIeee,      // The top exponent holds the infinities and NaN.
   kFinite,    // No infinity; all ones is NaN.

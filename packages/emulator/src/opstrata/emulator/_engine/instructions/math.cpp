@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "instructions/floats.h"
 #include "instructions/lanewise.h"
 
 namespace {
@@ -202,6 +203,7 @@ void define_math() {
   define_arithmetic_for<double>(".f64");
   define_functions();
   using std::numbers::ln2, std::numbers::log2e;
+  define_lanewise("flush.f32", [](float x) { return flushed(x); });
   define_lanewise("exp2.f32", [](float x) -> float { return power_of_two(x); });
   define_lanewise("exp.f32", [](float x) -> float { return power_of_two(x * log2e); });
   define_lanewise("log2.f32", [](float x) -> float { return base_two_logarithm(x); });

@@ -344,6 +344,11 @@ void define_memory() {
   define_half_add<Float16>(".f16");
   define_half_add<BFloat16>(".bf16");
   define_float_add<float, std::uint32_t>(".f32");
+  define_atomic<std::uint32_t>(
+      "add.ftz.f32", [](std::uint32_t old, std::uint32_t x, std::uint32_t) {
+        const float sum = flushed(bits_as<float>(old)) + flushed(bits_as<float>(x));
+        return bits_as<std::uint32_t>(flushed(sum));
+      });
   define_float_add<double, std::uint64_t>(".f64");
   define("add_to_pointer.i32", add_to_pointer<std::int32_t>);
   define("add_to_pointer.i64", add_to_pointer<std::int64_t>);

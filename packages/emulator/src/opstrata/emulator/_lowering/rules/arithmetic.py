@@ -1,28 +1,13 @@
-"""Rules for constants, arithmetic, comparisons and casts."""
+"""Rules for constants, comparisons, and arithmetic that is the same on every GPU."""
 
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._ir.types import Type
-from opstrata.emulator._lowering.program import Rounding, Value
+from opstrata.emulator._lowering.program import Value
 from opstrata.emulator._lowering.translator import Translator, rule
 
-_MATH = (
-    *(
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "cbrt",
-        "ceil",
-        "copysign",
-        "cos",
-    ),
-    *("cosh", "erf", "erfc", "exp", "exp2", "expm1", "floor", "fma", "log", "log10", "log1p"),
-    *("log2", "round", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
-)
+_MATH = """acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh erf erfc expm1 log log10
+    log1p log2 round sin sinh tan tanh trunc"""
 
 # The operations that are one instruction of the machine, and that instruction.
 _INSTRUCTIONS = {
@@ -36,15 +21,10 @@ _INSTRUCTIONS = {
     "arith.andi": "and",
     "arith.ori": "or",
     "arith.xori": "xor",
-    "arith.shli": "shl",
-    "arith.shrsi": "shr",
-    "arith.shrui": "ushr",
     "arith.minsi": "min",
     "arith.maxsi": "max",
     "arith.minui": "umin",
     "arith.maxui": "umax",
-    "arith.divf": "div",
-    "arith.remf": "fmod",
     "arith.minnumf": "minnum",
     "arith.maxnumf": "maxnum",
     "arith.minimumf": "minimum",
@@ -57,7 +37,7 @@ _INSTRUCTIONS = {
     "tt.approx_divf": "div",
     "tt.precise_divf": "div",
     "tt.precise_sqrt": "sqrt",
-    **{f"math.{name}": name for name in _MATH},
+    **{f"math.{name}": name for name in _MATH.split()},
 }
 
 # By the number of the predicate. The machine has "less", so "greater" swaps its operands.
@@ -67,7 +47,7 @@ _SWAPPED = {"gt": "lt", "ge": "le", "ugt": "ult", "uge": "ule"}
 _ORDERED_PREDICATES = ("false", "eq", "gt", "ge", "lt", "le", "ne", "ordered")
 _OPPOSITES = {8: "ne", 9: "le", 10: "lt", 11: "ge", 12: "gt", 13: "eq", 14: "ordered", 15: "false"}
 
-_TOWARD_ZERO = 0  # In Triton's RoundingMode.
+_SHIFTS = {"arith.shli": "shl", "arith.shrsi": "shr", "arith.shrui": "ushr"}
 
 
 @rule(*_INSTRUCTIONS, lanewise=True)
@@ -103,25 +83,19 @@ def _poison(to: Translator, operation: Operation) -> Value:
     return to.compute("undefined", operation.type)
 
 
-@rule("arith.mulf", lanewise=True)
-def _multiply(to: Translator, operation: Operation, a: Value, b: Value) -> Value:
-    (name,) = operation.results
-    if to.target.fuses_multiply_add and to.use_counts[name] == 1:
-        to.products[name] = a, b
-    return to.apply("mul", a, b)
-
-
-@rule("arith.addf", "arith.subf", lanewise=True)
-def _add(to: Translator, operation: Operation, left: Value, right: Value) -> Value:
-    """As the compiler does, round a product only with the sum that it goes into."""
-    subtracts = operation.name == "arith.subf"
-    left_factors, right_factors = (to.products.get(name) for name in operation.operands)
-    if left_factors is not None:
-        return to.apply("fma", *left_factors, to.negate(right) if subtracts else right)
-    if right_factors is not None:
-        a, b = right_factors
-        return to.apply("fma", to.negate(a) if subtracts else a, b, left)
-    return to.apply("sub" if subtracts else "add", left, right)
+@rule(*_SHIFTS, lanewise=True)
+def _shift(to: Translator, operation: Operation, value: Value, count: Value) -> Value:
+    """By the width or more, NVIDIA shifts every bit out, and AMD reads the count's low bits."""
+    bits, constant = 8 * value.type.width, to.number_in(operation.operands[1])
+    if constant is not None and 0 <= constant < bits:
+        return to.apply(_SHIFTS[operation.name], value, count)
+    if constant is not None:  # LLVM sees that, and may drop whatever depends on it.
+        return to.compute("undefined", operation.type)
+    if to.target.is_amd:
+        count = to.apply("and", count, max(bits, 16) - 1)
+    elif bits == 64:
+        count = to.apply("and", count, 2**32 - 1)
+    return to.apply(_SHIFTS[operation.name], value, count)
 
 
 @rule("arith.negf", lanewise=True)
@@ -132,13 +106,6 @@ def _negate(to: Translator, operation: Operation, value: Value) -> Value:
 @rule("math.absf", "math.absi", lanewise=True)
 def _magnitude(to: Translator, operation: Operation, value: Value) -> Value:
     return to.magnitude(value)
-
-
-@rule("tt.clampf", lanewise=True)
-def _clamp(to: Translator, operation: Operation, value: Value, low: Value, high: Value) -> Value:
-    if operation.integer("propagateNan"):
-        return to.apply("minimum", to.apply("maximum", value, low), high)
-    return to.apply("minnum", to.apply("maxnum", value, low), high)
 
 
 @rule("arith.select", lanewise=True)
@@ -173,34 +140,3 @@ def _compare(to: Translator, predicate: str, a: Value, b: Value) -> Value:
     if predicate in _SWAPPED:
         return to.apply(_SWAPPED[predicate], b, a)
     return to.apply(predicate, a, b)
-
-
-@rule(
-    *("arith.extsi", "arith.trunci", "arith.index_cast", "arith.sitofp", "arith.fptosi"),
-    *("arith.extf", "arith.truncf"),
-    lanewise=True,
-)
-def _convert(to: Translator, operation: Operation, value: Value) -> Value:
-    return to.convert(value, operation.type.element)
-
-
-@rule("arith.extui", "arith.index_castui", "arith.uitofp", lanewise=True)
-def _convert_from_unsigned(to: Translator, operation: Operation, value: Value) -> Value:
-    return to.convert(value.unsigned(), operation.type.element)
-
-
-@rule("arith.fptoui", lanewise=True)
-def _convert_to_unsigned(to: Translator, operation: Operation, value: Value) -> Value:
-    return to.convert(value, "u" + operation.type.element[1:])
-
-
-@rule("tt.fp_to_fp", lanewise=True)
-def _convert_float(to: Translator, operation: Operation, value: Value) -> Value:
-    if operation.integer("rounding", default=-1) == _TOWARD_ZERO:
-        return to.convert(value, operation.type.element, Rounding.TOWARD_ZERO)
-    return to.convert(value, operation.type.element)
-
-
-@rule("arith.bitcast", "tt.bitcast", lanewise=True)
-def _bitcast(to: Translator, operation: Operation, value: Value) -> Value:
-    return value

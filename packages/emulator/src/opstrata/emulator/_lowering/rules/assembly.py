@@ -1,7 +1,7 @@
 """The rule for inline assembly: straight-line code in which each thread keeps to itself.
 
 This file hands a kernel's tensors to the assembly's numbered registers and takes the results back.
-`ptx.py` says what each instruction does.
+`ptx/` says what each instruction does.
 """
 
 import re
@@ -10,7 +10,11 @@ from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._ir.types import POINTER, Type
 from opstrata.emulator._lowering.program import Value
-from opstrata.emulator._lowering.rules.ptx import Registers, run_statement
+
+# Importing a file of meanings registers them.
+from opstrata.emulator._lowering.rules.ptx import accesses, arithmetic, bits, conversions  # noqa: F401
+from opstrata.emulator._lowering.rules.ptx.registers import Registers
+from opstrata.emulator._lowering.rules.ptx.statements import run_statement
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")

@@ -63,10 +63,11 @@ def _dominators_first(region: Region) -> list[Block]:
 
 @rule("tt.call")
 def _call(to: Translator, operation: Operation, *arguments: Value) -> list[Value]:
-    callers_values, to.values = to.values, {}
+    callers = to.values, to.definitions
+    to.values, to.definitions = {}, {}
     body = to.functions[operation.string("callee")].regions[0]
     results = run_region(to, body, arguments, operation.result_types)
-    to.values = callers_values
+    to.values, to.definitions = callers
     return results
 
 

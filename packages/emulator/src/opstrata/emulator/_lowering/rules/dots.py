@@ -1,75 +1,72 @@
 """Rules for `tl.dot` and `tl.dot_scaled`."""
 
-import enum
 import math
 
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._ir.types import FLOAT8
 from opstrata.emulator._lowering.program import Instruction, Value
+from opstrata.emulator._lowering.tensor_cores import TensorCore, tensor_core, uses_wgmma_for_fp8
 from opstrata.emulator._lowering.translator import Translator, rule
 
-_TF32 = 0  # In Triton's InputPrecision. The other choices are all as good as float32, or nearly.
+# In Triton's InputPrecision. Its own pass has already split up tf32x3, bf16x3 and bf16x6.
+_TF32 = 0
 # By their numbers in Triton's ScaleDotElemType.
 _SCALED_FORMATS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "f4E2M1FN", 5: "bf16", 6: "f16"}
-
-
-class Accumulator(enum.IntEnum):
-    """What the tensor cores lose. Mirrors `Accumulator` in dots.cpp."""
-
-    EXACT = 0
-    TF32_INPUTS = 1
-    FLOAT16 = 2
-    HOPPER_FP8 = 3
+# How float32 operands become tf32, if they do.
+_CUT, _ROUNDED_BEFORE = 1, 2
 
 
 @rule("tt.dot")
 def _dot(to: Translator, operation: Operation, a: Value, b: Value, start: Value) -> Value:
-    accumulator = Accumulator.EXACT
-    if start.element == "f16":
-        accumulator = Accumulator.FLOAT16
-    elif a.element == "f32" and operation.integer("inputPrecision", default=-1) == _TF32:
-        accumulator = Accumulator.TF32_INPUTS
-    elif a.element in FLOAT8 and _uses_wgmma(to, operation, a, start):
-        accumulator = Accumulator.HOPPER_FP8
-    return _multiply(to, a, b, start, accumulator, operation.integer("maxNumImpreciseAcc"))
+    tf32, depth = _tf32_of(to, operation, a), operation.integer("maxNumImpreciseAcc")
+    if start.element in ("i32", "f64") or (a.element == "f32" and not tf32):
+        return _multiply(to, a, b, start, TensorCore())
+    core = tensor_core(to.target, a.element, b.element, start.type, depth)
+    is_short = a.element in FLOAT8 and uses_wgmma_for_fp8(to.target, start.type, depth)
+    if is_short and start.element == "f32" and depth <= a.shape[-1]:
+        return _multiply_in_parts(to, a, b, start, core, depth)
+    return _multiply(to, a, b, start, core, tf32)
+
+
+def _tf32_of(to: Translator, dot: Operation, a: Value) -> int:
+    if a.element != "f32" or dot.integer("inputPrecision", default=-1) != _TF32:
+        return 0
+    for name in dot.operands[:2]:
+        definition = to.definitions.get(name)
+        if definition is not None and ".tf32." in definition.attributes.get("asm_string", ""):
+            return _ROUNDED_BEFORE
+    return _CUT
 
 
 def is_tf32_dot(instruction: Instruction) -> bool:
-    if instruction.opcode != "dot.f32":
-        return False
-    *_, accumulator, _ = instruction.options
-    return accumulator == Accumulator.TF32_INPUTS
-
-
-def _uses_wgmma(to: Translator, operation: Operation, a: Value, start: Value) -> bool:
-    """Other fp8 products go through instructions that accumulate in full float32."""
-    rows, columns = start.shape[-2:]
-    return (
-        to.target.arch == 90
-        and to.target.warps % 4 == 0
-        and len(start.shape) == 2
-        and rows % 64 == 0
-        and columns % 8 == 0
-        and a.shape[-1] >= 32
-        and operation.integer("maxNumImpreciseAcc") >= 32
-    )
+    """Whether it cuts its operands short. A part of a tf32x3 product does not count."""
+    return instruction.opcode == "dot.f32" and instruction.options[4] == _CUT
 
 
 def _multiply(
-    to: Translator,
-    a: Value,
-    b: Value,
-    start: Value,
-    accumulator: Accumulator = Accumulator.EXACT,
-    promotion_depth: int = 0,
+    to: Translator, a: Value, b: Value, start: Value, core: TensorCore, tf32: int = 0
 ) -> Value:
     working = start.element if start.element in ("i32", "f64") else "f32"
     *batch, rows, columns = start.shape
-    options = [math.prod(batch), rows, columns, a.shape[-1], accumulator, promotion_depth]
+    options = [math.prod(batch), rows, columns, a.shape[-1], tf32, *core]
     inputs = [to.convert(value, working) for value in (a, b, start)]
     result = to.compute(f"dot.{working}", start.type.of(working), *inputs, options=options)
     return to.convert(result, start.element)
+
+
+def _multiply_in_parts(
+    to: Translator, a: Value, b: Value, total: Value, core: TensorCore, step: int
+) -> Value:
+    """Each `step` values of k are summed from zero, and then added to the total in float32."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    step = -(-step // core.block) * core.block
+    for first in range(0, depth, step):
+        length = min(step, depth - first)
+        left = to.strided(a, [rows, length], [depth, 1], first)
+        right = to.strided(b, [length, columns], [columns, 1], first * columns)
+        total = to.apply("add", total, _multiply(to, left, right, to.bits(total.type, 0), core))
+    return total
 
 
 @rule("tt.dot_scaled")
@@ -83,7 +80,8 @@ def _dot_scaled(
     a = _unpacked(to, a, operation.integer("a_elem_type"), operation.flag("lhs_k_pack", True))
     b = _transposed(to, b)
     b = _unpacked(to, b, operation.integer("b_elem_type"), operation.flag("rhs_k_pack", True))
-    return _multiply(to, _scaled(to, a, a_scale), _transposed(to, _scaled(to, b, b_scale)), start)
+    a, b = _scaled(to, a, a_scale), _transposed(to, _scaled(to, b, b_scale))
+    return _multiply(to, a, b, start, tensor_core(to.target, "bf16", "bf16", start.type, 0))
 
 
 def _transposed(to: Translator, value: Value) -> Value:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._lowering.program import ROUNDINGS, Rounding, Value
+from opstrata.emulator._lowering.rules.floats import as_libdevice
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _PREFIX = re.compile(r"__(nv|ocml|ockl|triton_hip)_(fast_)?")
@@ -62,6 +63,8 @@ _FUNCTIONS: dict[str, Function] = {}
 @rule("tt.extern_elementwise", lanewise=True)
 def _call(to: Translator, operation: Operation, *arguments: Value) -> Value:
     symbol = operation.string("symbol")
+    if symbol == "__nv_fast_expf":
+        return as_libdevice(to, "exp2", to.apply("mul", *arguments, math.log2(math.e)))
     prefix = _PREFIX.match(symbol)
     result = None
     if prefix is not None:
@@ -91,7 +94,7 @@ def _result(to: Translator, name: str, arguments: tuple[Value, ...]) -> Value | 
         if stem in _FUNCTIONS:
             return _FUNCTIONS[stem](to, *arguments)
         if stem in _INSTRUCTIONS:
-            return to.apply(_INSTRUCTIONS[stem], *arguments)
+            return as_libdevice(to, _INSTRUCTIONS[stem], *arguments)
     return None
 
 

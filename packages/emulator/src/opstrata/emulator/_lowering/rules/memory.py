@@ -36,10 +36,16 @@ def load(
     return to.compute("make_pointer", type_, result) if type_.element == POINTER else result
 
 
-def store(to: Builder, pointers: Value, value: Value, mask: Value | None = None) -> None:
+def store(
+    to: Builder,
+    pointers: Value,
+    value: Value,
+    mask: Value | None = None,
+    releases: Order = Order.WEAK,
+) -> None:
     if value.element == POINTER:
         value = to.compute("address_of", value.type.of("i64"), value)
-    options = AccessOptions(releases=Order.WEAK)
+    options = AccessOptions(releases=releases)
     opcode = f"store.i{8 * value.type.width}"
     to.execute(opcode, None, pointers, mask, value, effect=Effect.STORE, access=options)
 
@@ -151,8 +157,11 @@ def _atomic(
 ) -> Value:
     adds_floats = update == "add" and value.type.is_float
     opcode = f"atomic_{update}.{value.element if adds_floats else f'i{8 * value.type.width}'}"
+    if opcode == "atomic_add.f32" and not to.target.is_amd:
+        opcode = "atomic_add.ftz.f32"  # PTX's atom.add.f32 always flushes in global memory.
     releases = _order(operation, _RELEASING)
-    is_fenced = to.target.fences_releases and releases == Order.STRONG
+    # Since that release the compiler itself puts a barrier before a releasing atomic.
+    is_fenced = to.target.release >= (3, 9) and releases == Order.STRONG
     options = AccessOptions(
         acquires=_order(operation, _ACQUIRING),
         releases=releases,
