@@ -33,6 +33,7 @@ def runs(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed"]
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed", "--eager"]
     yield "vllm", ["serve_vllm.py", REAL_MODEL]
+    yield "vllm", ["run_triton_kernels.py"]
     yield "sglang", ["run_sglang.py", models["llama"]]
     yield "sglang", ["run_sglang.py", models["qwen3_moe"], "--graphs"]
     yield "tokenspeed", ["run_tokenspeed.py"]

@@ -1,7 +1,7 @@
 """Leave out each wait of vLLM's steps in turn, and count how many of those the emulator catches.
 
     python -m opstrata.emulator --preset vllm --allow 'missing_wait:*' --allow 'early_reuse:*' \\
-        scripts/engines/without_waits.py MODEL [--v1] [--speculate] [--grammar]
+        scripts/engines/without_waits.py MODEL [--v1] [--speculate]
 
 The engine starts once, with its asynchronous scheduling. A call that waits does nothing when it
 comes from the line that is left out. The exit status is 1 if the unchanged engine has a race.
@@ -74,7 +74,6 @@ def take_findings(gpu: EmulatedGpu) -> list[Hazard]:
 def started(given: argparse.Namespace) -> Callable[[], object]:
     """A function that serves a few requests."""
     from vllm import LLM, SamplingParams
-    from vllm.sampling_params import StructuredOutputsParams
 
     ngrams = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
     engine = LLM(
@@ -86,8 +85,7 @@ def started(given: argparse.Namespace) -> Callable[[], object]:
         max_num_seqs=4,
         speculative_config=ngrams if given.speculate else None,
     )
-    grammar = StructuredOutputsParams(regex="[a-z ]+") if given.grammar else None
-    options = SamplingParams(temperature=0, max_tokens=6, structured_outputs=grammar)
+    options = SamplingParams(temperature=0, max_tokens=6)
     return lambda: engine.generate(_PROMPTS, options, use_tqdm=False)
 
 
@@ -96,7 +94,6 @@ def main() -> int:
     parser.add_argument("model", help="a folder with a tokenizer, or a name on Hugging Face")
     parser.add_argument("--v1", action="store_true", help="with the older model runner")
     parser.add_argument("--speculate", action="store_true", help="with drafts from n-grams")
-    parser.add_argument("--grammar", action="store_true", help="with structured outputs")
     given = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(not given.v1))

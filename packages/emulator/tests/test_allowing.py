@@ -80,11 +80,11 @@ def test_any_other_fault_in_the_launch_is_still_raised(entry, kind):
 
 def test_lanes_that_are_out_of_bounds_load_zero_and_change_nothing():
     with emulate(allow=["out_of_*:stray"]) as gpu:
-        memory, counts = torch.ones(2000, device="cuda"), zeros(32)
+        memory, counts = torch.ones(20, device="cuda"), zeros(32)
         out = torch.empty(32, device="cuda")
-        stray[(1,)](memory[4:24], out, counts[:5])
+        stray[(1,)](memory, out, counts[:5])
         assert out.tolist() == [0] * 2 + [1] * 20 + [0] * 8 + [-1] * 2
-        assert memory.tolist() == [1] * 2000
+        assert memory.tolist() == [1] * 20
         assert counts.tolist() == [1] * 5 + [0] * 27
     assert [each.tensor for each in gpu.allowed_faults] == ["x", "x", "counts"]
     assert "without those lanes" in gpu.allowed_faults[0].message

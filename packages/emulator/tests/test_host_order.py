@@ -86,11 +86,20 @@ def test_a_copy_that_goes_through_a_temporary_is_done_with_the_hosts_tensor(gpu)
     pageable, pinned = counting(), counting().pin_memory()
     uploads = [
         pageable.cuda(non_blocking=True),
-        pinned.to("cuda", torch.float64, non_blocking=True),
         pinned[::2].cuda(non_blocking=True),
     ]
     pageable.zero_(), pinned.zero_()
-    assert ([each.sum().item() for each in uploads], gpu.hazards) == ([10, 10, 4], [])
+    assert ([each.sum().item() for each in uploads], gpu.hazards) == ([10, 4], [])
+
+
+def test_a_copy_to_another_dtype_is_left_for_later_too(fault_of):
+    pinned = counting().pin_memory()
+    doubles = pinned.to("cuda", torch.float64, non_blocking=True)
+    pinned.zero_()
+    assert fault_of(synchronize).accesses == ("load", "store")
+    pinned.copy_(doubles, non_blocking=True)
+    pinned.tolist()
+    assert fault_of(synchronize).accesses == ("store", "load")
 
 
 def test_the_other_half_of_a_buffer_is_free_but_a_later_write_to_this_half_is_not(gpu, fault_of):

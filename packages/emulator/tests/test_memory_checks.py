@@ -9,7 +9,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opstrata.emulator import KernelFault, Kind, emulate
+from opstrata.emulator import KernelFault, Kind, current_gpu, emulate
 
 
 @triton.jit
@@ -54,8 +54,8 @@ def read_at(x, offsets, out, N: tl.constexpr):
     first=st.integers(-3, 130),
     step=st.sampled_from([0, 1]),
 )
-def test_exactly_a_views_own_elements_can_be_read(order, cuts, first, step):
-    with emulate() as gpu:
+def test_strictly_just_a_views_own_elements_can_be_read(order, cuts, first, step):
+    with emulate(strict=True) as gpu:
         view = torch.arange(125, device="cuda").view(5, 5, 5)[cuts].permute(order)
         wanted = torch.tensor([first, first + step], device="cuda")
         out = torch.empty_like(wanted)
@@ -178,6 +178,39 @@ def test_what_nothing_wrote_is_a_hazard_once_it_reaches_a_result(gpu, dtype):
     assert (kinds(gpu), gpu.hazards[0].tensor) == ([Kind.UNINITIALISED], "x")
 
 
+def test_a_huge_tensor_starts_unwritten_too(gpu):
+    huge = torch.empty(2**33, device="cuda")
+    copy_rows[(1,)](huge[-8:], huge[:8], 0, 0, 8)
+    assert kinds(gpu) == [Kind.UNINITIALISED]
+
+
+def into_zeros(x):
+    return torch.zeros(32, device="cuda")[::2].copy_(x)[4:12].contiguous()
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda x: x.clone()[4:],
+        into_zeros,
+        lambda x: x.view(4, 4).T.contiguous(),
+        lambda x: torch.cat([x[12:], x[:4]]),
+        lambda x: x[torch.arange(4, 12, device="cuda")],
+        lambda x: torch.zeros_like(x).index_copy_(0, torch.arange(8, device="cuda"), x[8:]),
+        lambda x: x[4:].half(),
+        lambda x: x[4:].bfloat16().double(),
+        lambda x: x[4:].long(),
+    ],
+)
+def test_what_nothing_wrote_is_followed_through_torchs_copies(gpu, copy):
+    x = torch.empty(16, device="cuda")
+    for written, expected in ((x.clone().fill_(1), []), (x, [Kind.UNINITIALISED])):
+        written[:8] = 1
+        copied = copy(written)
+        copy_rows[(1,)](copied, torch.empty_like(copied), 0, 0, 8)
+        assert kinds(gpu) == expected
+
+
 def test_adding_atomically_to_an_empty_tensor_is_a_hazard_and_shows_as_nan(gpu):
     @triton.jit
     def kernel(out):
@@ -271,6 +304,6 @@ def test_a_transposed_tile_is_held_to_the_rows_of_a_tensor_with_gaps(fault_of):
     pages, out = torch.tensor([5, 0, 7, 99], device="cuda"), torch.zeros(32, 4, device="cuda")
     load_keys[(1,)](cache, pages, out, 32, 3, 16)
     assert torch.equal(out[:16, :3], cache[pages[:3]].T)
-    for count, depth, offset in ((4, 16, 99 * 32), (3, 32, 5 * 32 + 16)):
-        fault = fault_of(load_keys[(1,)], cache, pages, out, 32, count, depth)
-        assert (fault.kind, f"offset {offset} " in fault.message) == (Kind.OUT_OF_BOUNDS, True)
+    assert f"offset {99 * 32} " in fault_of(load_keys[(1,)], cache, pages, out, 32, 4, 16).message
+    load_keys[(1,)](cache, pages, out, 32, 3, 32)
+    assert f"offset {5 * 32 + 16} " in current_gpu().hazards[0].message

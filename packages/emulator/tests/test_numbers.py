@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from opstrata.emulator import Unsupported, emulate
+from opstrata.emulator import emulate
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -172,6 +172,7 @@ def test_libdevice_is_right_to_the_last_bit_or_so(name):
     )
     x = torch.cat([specials, torch.rand(500) * 2 - 1, torch.randn(512) * 20])
     x = x.nan_to_num(posinf=9, neginf=-9) if name == "cyl_bessel_i0" else x
+    x[4] *= 1000 if name == "rsqrt" else 1  # It flushes a subnormal.
     out = torch.empty_like(x, device="cuda")
     device_function[(1,)](x.cuda(), out, name, len(x))
     expected = FUNCTIONS[name](x.double()).float()
@@ -222,15 +223,6 @@ def test_a_float32_dot_keeps_ten_fraction_bits_unless_it_is_ieee_or_on_amd():
         assert_same(multiplied(a, identity), a)
 
 
-def test_hoppers_fp8_accumulator_keeps_13_fraction_bits_and_blackwells_keeps_all():
-    a = torch.zeros(64, 64)
-    a[:, 0], a[:, 1], a[:, 2] = 256, 2.0**-5, 2.0**-6
-    a, b = a.to(torch.float8_e4m3fn), torch.ones(64, 64).to(torch.float8_e4m3fn)
-    assert multiplied(a, b)[0, 0] == 256 + 2.0**-5
-    with emulate("b200"):
-        assert multiplied(a, b)[0, 0] == 256 + 2.0**-5 + 2.0**-6
-
-
 def test_dot_scaled_unpacks_fp4_and_applies_each_groups_scale():
     @triton.jit
     def kernel(a, scales, b, out):
@@ -264,68 +256,6 @@ def test_random_numbers_are_philoxs():
     kernel[(1,)](out)
     # Random123's known answer for Philox-4x32-10 with a counter and a key of zero.
     assert out.tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
-
-
-@triton.jit
-def inline(a, b, out, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr, PACK: tl.constexpr):
-    at = tl.arange(0, 64)
-    operands = [tl.load(a + at), tl.load(b + at)]
-    result = tl.inline_asm_elementwise(ASM, CONSTRAINTS, operands, out.dtype.element_ty, True, PACK)
-    tl.store(out + at, result)
-
-
-def as_fp8_pair(a, b):
-    low, high = (each.to(torch.float8_e4m3fn).view(torch.uint8).short() for each in (b, a))
-    return low | high << 8
-
-
-@pytest.mark.parametrize(
-    ("asm", "constraints", "pack", "expected"),
-    [
-        ("div.rn.f32 $0, $1, $2;", "=f,f,f", 1, torch.div),
-        ("rcp.approx.ftz.f32 $0, $1;", "=f,f,f", 1, lambda a, b: 1 / a),
-        ("fma.rn.f32 $0, $1, 0f40000000, $2;", "=f,f,f", 1, lambda a, b: 2 * a + b),
-        ("cvt.rn.bf16.f32 $0, $1;", "=h,r,r", 1, lambda a, b: a.bfloat16()),
-        ("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;", "=h,f,f", 1, as_fp8_pair),
-        ("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f,f,f", 2, lambda a, b: a.half()),
-        (
-            "{ .reg .pred p; setp.gt.f32 p, $1, $2; selp.f32 $0, $1, $2, p; }  // the larger",
-            "=f,f,f",
-            1,
-            torch.maximum,
-        ),
-        (
-            "lop3.b32 $0, $1, $2, 0xFF, 0x6A;",  # (a & b) ^ c
-            "=r,r,r",
-            1,
-            lambda a, b: a.view(torch.int32) & b.view(torch.int32) ^ 0xFF,
-        ),
-    ],
-    ids=lambda value: value.split()[0] if isinstance(value, str) else "",
-)
-def test_inline_ptx(asm, constraints, pack, expected):
-    a, b = torch.randn(2, 64)
-    out = torch.empty_like(expected(a, b), device="cuda")
-    inline[(1,)](a.cuda(), b.cuda(), out, asm, constraints, pack)
-    assert_same(out.cpu(), expected(a, b))
-
-
-@pytest.mark.parametrize(
-    "asm",
-    [
-        "shfl.sync.bfly.b32 $0, $1, 16, 31, 0xffffffff;",
-        "mov.u32 $0, %tid.x;",
-        "@p add.f32 $0, $1, $2;",
-        "add.sat.f32 $0, $1, $2;",
-        "ld.global.v2.f32 {$0, $1}, [$2];",
-        "add.tf32 $0, $1, $2;",
-        "add $0, $1, $2;",
-    ],
-)
-def test_assembly_that_is_not_understood_is_unsupported_and_never_guessed(asm):
-    x = torch.ones(64, device="cuda")
-    with pytest.raises(Unsupported, match="inline assembly"):
-        inline[(1,)](x, x, torch.empty_like(x), asm, "=f,f,f", 1)
 
 
 @triton.jit

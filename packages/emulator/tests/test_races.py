@@ -169,6 +169,45 @@ def test_unlocking_with_no_barrier_is_a_hazard_unless_the_compiler_adds_one(gpu)
 
 
 @triton.jit
+def work_queue(x, counters, total, tiles, SUMS: tl.constexpr):
+    """With SUMS, the last program to finish adds up the first element of each tile."""
+    ticket = tl.atomic_add(counters, 1, sem="relaxed")
+    while ticket < tiles:
+        at = x + ticket * 256 + tl.arange(0, 256)
+        tl.store(at, tl.load(at) + 1)
+        ticket = tl.atomic_add(counters, 1, sem="relaxed")
+    if SUMS:
+        tl.debug_barrier()
+        if tl.atomic_add(counters + 1, 1) == tl.num_programs(0) - 1:
+            tl.store(total, tl.sum(tl.load(x + 256 * tl.arange(0, 16))))
+
+
+@pytest.mark.parametrize("sums", [False, True])
+def test_taking_a_ticket_after_a_store_needs_no_barrier(gpu, sums):
+    x, total = integers(16, 256), integers(1)
+    work_queue[(4,)](x, integers(2), total, 16, sums)
+    assert (x.eq(1).all(), total.item()) == (True, 16 * sums)
+    assert [each for each in gpu.hazards if "one thread signals" in each.message] == []
+    assert sums or gpu.hazards == []
+
+
+def test_a_signal_before_the_stores_are_done_is_a_hazard_once_they_are_read(gpu):
+    @triton.jit
+    def kernel(x, flag, out):
+        at = tl.arange(0, 256)
+        if tl.program_id(0) == 0:
+            tl.store(x + at, at)
+            tl.atomic_xchg(flag, 1, sem="relaxed")
+        else:
+            while tl.atomic_add(flag, 0) == 0:
+                pass
+            tl.store(out + at, tl.load(x + at))
+
+    kernel[(2,)](integers(256), integers(1), integers(256))
+    assert Kind.MISSING_BARRIER in kinds(gpu)
+
+
+@triton.jit
 def chain_from_the_end(flags, values):
     program = tl.program_id(0)
     if program + 1 < tl.num_programs(0):

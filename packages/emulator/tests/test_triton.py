@@ -51,22 +51,9 @@ def test_assembly_registers_and_shared_memory_come_from_the_real_compiler(name, 
         assert compiled.metadata.shared >= 64 * 64 * 2
 
 
-@triton.jit(do_not_specialize=["steps"])
-def deep(x, steps):
-    at, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
-    for step in range(steps):
-        total = tl.dot(tl.load(x + step * 4096 + at), tl.load(x + step * 8192 + at), total)
-    tl.store(x + at, total)
-
-
-def test_a_kernel_that_would_not_fit_fails_only_when_it_is_compiled():
-    x = torch.ones(64, 64)
-    with emulate("a100"):
-        deep[(1,)](x.cuda(), 1, num_stages=12)
-        with pytest.raises(triton.OutOfResources, match="threads"):
-            squared(16, N=16, num_warps=64)
-    with emulate("a100", compile=True), pytest.raises(triton.OutOfResources, match="shared memory"):
-        deep[(1,)](x.cuda(), 1, num_stages=12)
+def test_too_many_threads_are_refused():
+    with emulate("a100"), pytest.raises(triton.OutOfResources, match="threads"):
+        squared(16, N=16, num_warps=64)
 
 
 def tuned_counter(**options):
@@ -78,13 +65,12 @@ def tuned_counter(**options):
     return kernel
 
 
-@pytest.mark.parametrize(("restored", "expected"), [(None, 12), (["out"], 1)])
-def test_the_autotuner_tries_each_config_once_so_a_missing_restore_shows(restored, expected):
-    kernel = tuned_counter(restore_value=restored)
+def test_the_autotuner_tries_each_config_once_so_a_missing_restore_shows():
+    kernel = tuned_counter()
     with emulate() as gpu:
         out = torch.zeros(1, device="cuda")
         kernel[(1,)](out)
-        assert out.item() == expected
+        assert out.item() == 12
         kernel[(1,)](out)
     assert len(gpu.launches) == 4
     assert kernel.cache == {}

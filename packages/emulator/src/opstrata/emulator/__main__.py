@@ -11,7 +11,7 @@ from opstrata.emulator._runtime.news import Gap, News
 from opstrata.emulator._runtime.session import Session
 from opstrata.emulator._session.blame import gap_behind
 from opstrata.emulator._session.endings import before_immediate_exit, before_termination
-from opstrata.emulator._session.options import Options, find_platform
+from opstrata.emulator._session.options import AUTOTUNE_MODES, Options, find_platform
 from opstrata.emulator._session.process import process_wide, record_ending
 from opstrata.emulator._session.program import finish_as_python_would, print_traceback, run_as_main
 from opstrata.emulator._session.report import ReportFile
@@ -32,6 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--devices", type=int, default=1, metavar="N", help="how many GPUs")
     parser.add_argument("--strict", action="store_true", help="make each hazard a fault")
     parser.add_argument("--compile", action="store_true", help="also build each launch for the GPU")
+    parser.add_argument(
+        "--autotune",
+        choices=AUTOTUNE_MODES,
+        default="all",
+        help="run and compare all of an autotuner's configs (default), or run only the first",
+    )
     parser.add_argument(
         "--extension",
         action="append",
@@ -77,6 +83,7 @@ def main() -> int:
             tuple(given.extension),
             tuple(given.allow),
             given.preset,
+            given.autotune,
         ).checked()
         report = (
             None if given.report is None else ReportFile(given.report, find_platform(given.gpu))

@@ -15,7 +15,7 @@ from opstrata.emulator._runtime.news import News
 from opstrata.emulator._runtime.session import Session
 from opstrata.emulator._session.blame import gap_behind
 from opstrata.emulator._session.endings import before_immediate_exit, before_termination
-from opstrata.emulator._session.options import Options, find_platform
+from opstrata.emulator._session.options import AUTOTUNE_MODES, Options, find_platform
 from opstrata.emulator._session.process import process_wide
 from opstrata.emulator._session.report import ReportFile
 from opstrata.emulator._session.suite_summary import SuiteSummary
@@ -25,7 +25,16 @@ __all__: list[str] = []
 _EMULATION = pytest.StashKey["_Emulation"]()
 # What a test's setup found, which is judged together with its call.
 _SETUP_NEWS = pytest.StashKey[News]()
-_OTHER_OPTIONS = ("devices", "strict", "compile", "extension", "preset", "allow", "report")
+_OTHER_OPTIONS = (
+    "devices",
+    "strict",
+    "compile",
+    "autotune",
+    "extension",
+    "preset",
+    "allow",
+    "report",
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,7 +45,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--emulate-compile",
         action="store_true",
-        help="also build each launch for the real GPU, so that a kernel that would not fit fails",
+        help="also build each launch for the real GPU, so that one that would not compile fails",
+    )
+    group.addoption(
+        "--emulate-autotune",
+        choices=AUTOTUNE_MODES,
+        help="run and compare all of an autotuner's configs (default), or run only the first",
     )
     group.addoption(
         "--emulate-extension",
@@ -94,6 +108,7 @@ def _start(config: pytest.Config, given: Any) -> None:
             tuple(given.emulate_extension or ()),
             (*config.getini("emulate_allow"), *(given.emulate_allow or ())),
             given.emulate_preset,
+            given.emulate_autotune or "all",
         ).checked()
         path = given.emulate_report
         report = None if path is None else ReportFile(path, find_platform(options.gpu))

@@ -52,6 +52,7 @@ class Kind(enum.Enum):
     OVERWRITTEN_RESULT = "overwritten result"
     COLLECTIVE_MISMATCH = "collective mismatch"
     MISSING_RANK = "missing rank"
+    CONFIG_MISMATCH = "config mismatch"
     # What is only ever a hazard.
     HOST_SYNC = "host sync"
     RECOMPILATION = "recompilation"

@@ -21,15 +21,34 @@ class Limit(NamedTuple):
         return f"needs {self.needed} {self.unit}{self.resource}, over the limit of {self.most}"
 
 
+class OnChip(NamedTuple):
+    """What one program takes of a multiprocessor's memories."""
+
+    shared_bytes: int
+    tensor_columns: int
+
+
+def exceeded_on_chip(needed: OnChip, platform: Platform) -> Limit | None:
+    limits = [
+        Limit(
+            "shared memory", "bytes of ", needed.shared_bytes, gpus.shared_memory_bytes(platform)
+        ),
+        Limit("tensor memory", "columns of ", needed.tensor_columns, _TENSOR_MEMORY_COLUMNS),
+    ]
+    return _first_exceeded(limits)
+
+
 def exceeded_limit(binary: Any, platform: Platform) -> Limit | None:
     facts = binary.metadata
     threads = facts.num_warps * facts.target.warp_size
     registers = threads * usage(binary).registers
-    columns = getattr(facts, "tmem_size", 0) or 0
     limits = [
-        Limit("shared memory", "bytes of ", facts.shared, gpus.shared_memory_bytes(platform)),
         Limit("threads", "", threads, gpus.MOST_THREADS),
         Limit("registers", "", registers, 2**17 if platform.is_hip() else 2**16),
-        Limit("tensor memory", "columns of ", columns, _TENSOR_MEMORY_COLUMNS),
     ]
+    needed = OnChip(facts.shared, getattr(facts, "tmem_size", 0) or 0)
+    return exceeded_on_chip(needed, platform) or _first_exceeded(limits)
+
+
+def _first_exceeded(limits: list[Limit]) -> Limit | None:
     return next((limit for limit in limits if limit.needed > limit.most), None)

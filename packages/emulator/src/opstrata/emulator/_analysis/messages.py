@@ -12,13 +12,27 @@ from opstrata.emulator._lowering.program import Instruction
 
 _ANY_ORDER = "on a GPU programs run in any order"
 _PAST_TENSE = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
+_OUTSIDE = "the {access} at offset {offset} is outside {tensor}, which has {layout}"
 _ADD_BARRIER = "put tl.debug_barrier() between them"
 
 # For each code, its kind and its message. `Context.describe` gives the fields.
 _MESSAGES = {
-    "out_of_bounds": (
+    "out_of_bounds": (Kind.OUT_OF_BOUNDS, _OUTSIDE),
+    "overwrites_neighbour": (Kind.OUT_OF_BOUNDS, _OUTSIDE + ", and hits other data in its storage"),
+    "load_from_padding": (Kind.OUT_OF_BOUNDS, _OUTSIDE + ", though inside its storage"),
+    "store_to_padding": (
         Kind.OUT_OF_BOUNDS,
-        "the {access} at offset {offset} is outside {tensor}, which has {layout}",
+        _OUTSIDE + ", in a part of its storage that seems unused",
+    ),
+    "tma_base": (Kind.MISALIGNED, "TMA needs the base of a tensor descriptor aligned to 16 bytes"),
+    "tma_stride": (
+        Kind.MISALIGNED,
+        "TMA needs each stride of a tensor descriptor but the last to be a multiple of 16 bytes, "
+        "and from 0 to 2^40",
+    ),
+    "tma_offset": (
+        Kind.MISALIGNED,
+        "TMA needs a block's offset in the last dimension to be a multiple of 16 bytes",
     ),
     "overflow": (
         Kind.OFFSET_OVERFLOW,

@@ -14,7 +14,7 @@ from pathlib import Path
 from opstrata.emulator._base.cache import cache_folder
 
 # What new GPU memory holds. The device writes it, and the machine looks for it.
-_POISON = "-DOPSTRATA_POISON=0x7FF5"
+POISON = 0x7FF5
 # The headers that both include.
 _SHARED = Path(__file__).with_name("native")
 
@@ -41,11 +41,11 @@ class NativeLibrary:
     def built(self) -> Path:
         """Its file. Of processes that ask at once, one builds it and the rest wait."""
         library = cache_folder("native") / f"{self.name}-{self._fingerprint()}.so"
-        if not library.exists():
+        if not _is_whole(library):
             import filelock  # Only now, since importing it takes a tenth of a second.
 
             with filelock.FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_whole(library):
                     self._build(library)
         return library
 
@@ -60,7 +60,13 @@ class NativeLibrary:
     def _build(self, library: Path) -> None:
         compiler = _compiler()
         includes = f"-I{self.folder}", f"-I{_SHARED}"
-        flags = ("-std=c++20", "-fPIC", "-fvisibility=hidden", *includes, _POISON)
+        flags = (
+            "-std=c++20",
+            "-fPIC",
+            "-fvisibility=hidden",
+            *includes,
+            f"-DOPSTRATA_POISON={POISON}",
+        )
         # The largest first, so that the cores finish together.
         sources = sorted(self.folder.rglob("*.cpp"), key=lambda source: -source.stat().st_size)
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -74,7 +80,17 @@ class NativeLibrary:
             linked = Path(scratch, library.name)
             libraries = [f"-l{name}" for name in self.libraries]
             _run([*compiler, "-shared", *objects, *self.path_flags, *libraries, "-o", str(linked)])
+            binary = linked.read_bytes()
+            linked.write_bytes(binary + hashlib.sha256(binary).digest())  # The loader ignores it.
             linked.replace(library)  # So that no process ever sees half a library.
+
+
+def _is_whole(library: Path) -> bool:
+    """Whether it is there, and ends in its own checksum. Loading a damaged one would crash."""
+    if not library.is_file():
+        return False
+    contents, size = library.read_bytes(), hashlib.sha256().digest_size
+    return hashlib.sha256(contents[:-size]).digest() == contents[-size:]
 
 
 def _compiler() -> list[str]:

@@ -24,3 +24,14 @@ def _temporary(part: str) -> Path:
     folder = tempfile.mkdtemp(prefix="opstrata-cache-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def ensure_file(path: Path, contents: bytes, mode: int = 0o644) -> None:
+    """Write it, unless it holds exactly that already. No process ever sees half of it."""
+    if path.is_file() and path.read_bytes() == contents:
+        return
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(contents)
+    Path(file.name).chmod(mode)
+    Path(file.name).replace(path)

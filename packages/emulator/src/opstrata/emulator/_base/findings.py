@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     MISSING_WAIT = "missing wait"
     EARLY_REUSE = "early reuse"
     OVERWRITTEN_RESULT = "overwritten result"
+    CONFIG_MISMATCH = "config mismatch"
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,12 @@ class Extent(NamedTuple):
     def whole(cls, allocation: Allocation) -> "Extent":
         return cls(allocation.address, 1, (allocation.size,), (1,))
 
+    @property
+    def hull(self) -> tuple[int, int]:
+        """Its first address, and the one after its last."""
+        span = 0 if 0 in self.shape else _layout(self.itemsize, self.shape, self.strides)[0]
+        return self.address, self.address + span
+
     def encode(self, allocation: Allocation) -> list[int]:
         span, run, steps = _layout(self.itemsize, self.shape, self.strides)
         # A storage can be resized under its tensors.
@@ -68,6 +74,17 @@ def _layout(
     return span, run, steps
 
 
+class Spare(NamedTuple):
+    """A tensor's storage, where an access outside the tensor may be to padding, and so a hazard.
+
+    A store must find memory that nobody has written, unless `may_overwrite`.
+    """
+
+    begin: int = 0
+    end: int = 0
+    may_overwrite: bool = False
+
+
 class View(NamedTuple):
     """A pointer that a kernel is given, and what it may reach.
 
@@ -79,6 +96,7 @@ class View(NamedTuple):
     tensor: Extent
     bounds: tuple[Extent, ...]
     address: int = 0
+    spare: Spare = Spare()
 
 
 class AddressSpace:
@@ -157,7 +175,7 @@ class AddressSpace:
         numbers = {allocation: number for number, allocation in enumerate(self._uses)}
         encoded.append(len(views))
         for view in views:
-            encoded += [numbers[view.allocation], len(view.bounds)]
+            encoded += [numbers[view.allocation], *view.spare, len(view.bounds)]
             for extent in view.bounds:
                 encoded += extent.encode(view.allocation)
         return encoded

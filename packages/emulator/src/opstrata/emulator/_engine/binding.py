@@ -30,6 +30,7 @@ class Settings(ctypes.Structure):
         ("full_grid", c_int64 * 3),
         ("is_sampled", c_int64),
         ("logs_stores", c_int64),
+        ("saves_pages", c_int64),
         ("resident_programs", c_int64),
         ("multiprocessors", c_int64),
         ("has_signals", c_int64),
@@ -78,6 +79,7 @@ class Progress(ctypes.Structure):
 
 
 MeetingVisitor = ctypes.CFUNCTYPE(None, *[c_int64] * 5, POINTER(c_int64), c_int64)
+PageVisitor = ctypes.CFUNCTYPE(None, c_int64, c_int64, c_int64, c_void_p, c_int64)
 
 # Each function's result, and then its parameters.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -89,6 +91,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "run_launch": (c_int, c_void_p, c_int64, POINTER(Progress)),
     "footprint_of": (c_void_p, c_void_p),
     "visit_meetings": (None, c_void_p, MeetingVisitor),
+    "visit_saved_pages": (None, c_void_p, PageVisitor),
 }
 
 

@@ -1,5 +1,6 @@
 """A kernel that is ready for the machine, and one run of it."""
 
+import ctypes
 import functools
 import math
 import weakref
@@ -38,6 +39,17 @@ class Meeting:
     lanes: tuple[tuple[int, int], ...]
 
 
+@dataclass(frozen=True)
+class WrittenPage:
+    """Some bytes around what a launch wrote through one view, first by `instruction`."""
+
+    view: int
+    address: int
+    instruction: int
+    before: bytes
+    after: bytes
+
+
 @dataclass
 class Outcome:
     """What a run found. If it faulted, the fault is the last of the findings."""
@@ -47,6 +59,7 @@ class Outcome:
     bytes_moved: int
     stores: StoreLog
     meetings: list[Meeting] = field(default_factory=list)
+    pages: list[WrittenPage] = field(default_factory=list)  # Only with `saves_pages`.
 
 
 class Kernel:
@@ -109,7 +122,10 @@ class Kernel:
                 )
             if status == Status.FINISHED:
                 on_footprint(machine.footprint_of(launch))
-            return _outcome(launch, progress)
+            outcome = _outcome(launch, progress)
+            if settings.saves_pages:
+                outcome.pages = _written_pages(launch)
+            return outcome
         finally:
             machine.destroy_launch(launch)
 
@@ -134,3 +150,14 @@ def _outcome(launch: int, progress: Progress) -> Outcome:
     if progress.meeting_count:
         binding.machine().visit_meetings(launch, binding.MeetingVisitor(add_meeting))
     return outcome
+
+
+def _written_pages(launch: int) -> list[WrittenPage]:
+    pages = []
+
+    def add_page(view: int, address: int, instruction: int, saved: int, size: int) -> None:
+        before, after = ctypes.string_at(saved, size), ctypes.string_at(address, size)
+        pages.append(WrittenPage(view, address, instruction, before, after))
+
+    binding.machine().visit_saved_pages(launch, binding.PageVisitor(add_page))
+    return pages

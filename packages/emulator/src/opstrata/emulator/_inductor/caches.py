@@ -6,12 +6,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
 
-from opstrata.emulator._base.cache import cache_folder
+from opstrata.emulator._base.cache import cache_folder, ensure_file
 from opstrata.emulator._base.imports import on_import
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._runtime.session import current_runtime
@@ -64,6 +65,30 @@ def key_patches(codecache: Any) -> list[Patch]:
         (codecache, "torch_key", marked_key),
         (codecache.CacheBase, "get_system", staticmethod(marked_system)),
     ]
+
+
+def source_patches(codecache: Any) -> list[Patch]:
+    """Inductor takes a source file that has the right name to be whole."""
+    write = codecache.write
+
+    def write_again_if_damaged(content: str | bytes, *args: Any, **kwargs: Any) -> Any:
+        name, path = write(content, *args, **kwargs)
+        ensure_file(Path(path), content.encode() if isinstance(content, str) else content)
+        return name, path
+
+    return [(codecache, "write", write_again_if_damaged)]
+
+
+def graph_source_patches(output_code: Any) -> list[Patch]:
+    """The same, for the source of a graph that comes from its cache."""
+    write = output_code.CompiledFxGraph.write_to_disk
+
+    def write_again_if_damaged(graph: Any) -> str:
+        path: str = write(graph)
+        ensure_file(Path(path), graph.source_code.encode())
+        return path
+
+    return [(output_code.CompiledFxGraph, "write_to_disk", write_again_if_damaged)]
 
 
 def package_patches(package: Any) -> list[Patch]:

@@ -92,6 +92,7 @@ class Operation:
                     yield from operation.walk()
 
 
+@functools.lru_cache(maxsize=8)
 def parse_module(text: str) -> Operation:
     """The `builtin.module` operation. Raises Unsupported for text in any other form."""
     outermost = Operation("", [], [], [], 0, regions=[[]])

@@ -121,6 +121,7 @@ class Instruction:
     is_pure: bool = False
     effect: Effect | None = None
     access: AccessOptions | None = None
+    element: str = ""  # Of an access: the type of what it loads or stores.
     loop: LoopOptions | None = None
     # Of a branch: where its choice stops mattering. None is the end of the program.
     decides_until: Label | None = None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
 from opstrata.emulator._analysis.messages import Context, codes_of
+from opstrata.emulator._analysis.trials import Trial
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
@@ -49,8 +50,13 @@ class PreparedLaunch:
         self._launch, self._arguments = launch, arguments
         self._prepared: tuple[Session, Settings, AddressSpace] | None = None
 
-    def run(self, session: Session, storages_used: object = None) -> None:
-        """Raises KernelFault, once the hazards that came before the fault have been listed."""
+    def run(
+        self, session: Session, storages_used: object = None, trial: Trial | None = None
+    ) -> None:
+        """Raises KernelFault, once the hazards that came before the fault have been listed.
+
+        `trial` is told what it wrote.
+        """
         kernel, launch, probe = self._kernel, self._launch, session.probe
         if problem := gpus.grid_problem(launch.grid, session.gpu.platform):
             session.raise_unless_allowed(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
@@ -59,11 +65,14 @@ class PreparedLaunch:
         if min(launch.grid) <= 0:
             return
         settings, memory = self._prepared_for(session)
+        settings.saves_pages = trial is not None
         if probe.samples_grids:
             session.work += _WORK_TO_START
         if session.work + math.prod(settings.grid) * len(kernel.instructions) > probe.budget:
             raise OverBudget
         outcome = self._run_in_order(session, settings, memory)
+        if trial is not None:
+            trial.add_launch(kernel, self._arguments, memory.views, outcome.pages, storages_used)
         if probe.keeps_runs:
             session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
         session.bytes_requested += outcome.bytes_requested

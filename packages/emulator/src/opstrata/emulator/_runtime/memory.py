@@ -12,8 +12,10 @@ class Block(NamedTuple):
         allocation: Its bytes.
         device: The GPU's index, or None for pinned host memory.
         serial: Tells it from a later block at the same address.
+        is_pooled: Whether it is in the pool of some CUDA graphs.
     """
 
     allocation: Allocation
     device: int | None
     serial: int
+    is_pooled: bool

@@ -115,7 +115,7 @@ class Probe:
         budget: More work than this raises OverBudget.
         config: Which one of an autotuner's configs runs, afresh at each launch. None tries each.
         counts_bytes: Add up the traffic, in the session's `bytes_requested` and `bytes_moved`.
-        has_exact_dots: `tl.dot` has neither tf32 nor Hopper's short fp8 sums.
+        has_exact_dots: `tl.dot` is a chain of FMAs, with none of the tensor cores' losses.
         has_nan_for_undefined: A masked load with no `other=` gives NaN, and not zero.
         reaches_host: Says whether a kernel may be given this storage, though it is the host's.
         keeps_runs: List each launch in the session's `runs`, which keeps its tensors alive.
@@ -149,6 +149,7 @@ class Session:
     `runtime` stands in for torch.cuda, and is None where kernels run on plain CPU tensors.
     `configs` has each config that the probe chose, with how many there were to choose from.
     `is_private` is true of the sessions of opstrata's own tools, and false of a user's.
+    `tries_each_config` is false with `autotune="first"`.
     `news` is for the summary and the report, and stays whole when a user clears the GPU's lists.
     """
 
@@ -165,6 +166,7 @@ class Session:
     bytes_moved: int = 0
     allowed: Allowances = field(default_factory=Allowances)
     is_private: bool = True
+    tries_each_config: bool = True
     news: News = field(default_factory=News)
     _relatives: Relatives | None = None
     _interned: dict[Launch, Launch] = field(default_factory=dict)

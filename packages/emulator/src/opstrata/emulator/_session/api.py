@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from opstrata.emulator._runtime.session import EmulatedGpu, current_session, users_session
 from opstrata.emulator._session.blame import is_failure
@@ -24,6 +24,7 @@ def emulate(
     extensions: Iterable[str] = (),
     allow: Iterable[str] = (),
     preset: str | os.PathLike[str] | Preset | None = None,
+    autotune: Literal["all", "first"] = "all",
 ) -> AbstractContextManager[EmulatedGpu]:
     """Within the block this machine has a GPU, on which each Triton launch runs and is checked.
 
@@ -37,7 +38,7 @@ def emulate(
         devices: How many of them there are.
         strict: Raise each hazard as a fault.
         compile: Also build each launch with the real compiler, so that a kernel that would not
-            compile or would not fit fails as it does on that GPU.
+            compile fails as it does on that GPU.
         extensions: CUDA extensions to stand in for: names of modules, or "torch.ops.NAMESPACE".
             They import, and calling anything in them raises Unsupported. A query can be given
             an answer, as in "torch.ops._C.supports_fp8=False".
@@ -45,13 +46,15 @@ def emulate(
             such as "missing_barrier:_topk_*". The launch goes on if it can.
         preset: What a project needs in place of its compiled extensions: "vllm", "sglang",
             "tokenspeed", a `Preset`, or the path of a Python file that defines one.
+        autotune: With "all", an autotuner runs each config, and their results must agree. With
+            "first", it runs only the first that fits the GPU.
 
     Returns:
         A context manager that gives the `EmulatedGpu`, with its launches and hazards.
 
     Raises:
         ValueError: For an unknown GPU, a number of devices below 1, a malformed entry of
-            `extensions` or `allow`, or a preset that cannot be loaded.
+            `extensions` or `allow`, an unknown `autotune`, or a preset that cannot be loaded.
         KernelFault: At a launch that faults. Also at the end of the block, if one was swallowed.
         Unsupported: At whatever the emulator cannot run.
 
@@ -60,7 +63,9 @@ def emulate(
         ...     y = my_launcher(torch.randn(8, 64, device="cuda"))
         >>> assert not gpu.hazards
     """
-    options = Options(gpu, devices, strict, compile, as_tuple(extensions), as_tuple(allow), preset)
+    options = Options(
+        gpu, devices, strict, compile, as_tuple(extensions), as_tuple(allow), preset, autotune
+    )
     return _failing_if_swallowed(options.checked())
 
 

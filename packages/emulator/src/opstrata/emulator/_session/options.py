@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opstrata.platforms import Platform
 
 _MOST_DEVICES = 64
+AUTOTUNE_MODES = ("all", "first")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Options:
     extensions: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     preset: str | os.PathLike[str] | Preset | None = None
+    autotune: str = "all"
 
     def checked(self) -> "Options":
         """These options, in a form that holds in any working directory.
@@ -38,6 +40,8 @@ class Options:
         find_platform(self.gpu)
         if type(self.devices) is not int or not 1 <= self.devices <= _MOST_DEVICES:
             raise ValueError(f"devices must be from 1 to {_MOST_DEVICES}, got {self.devices!r}")
+        if self.autotune not in AUTOTUNE_MODES:
+            raise ValueError(f"autotune must be 'all' or 'first', got {self.autotune!r}")
         check_extensions(self.extensions)
         Allowances(self.allow)
         if self.preset is None or isinstance(self.preset, Preset):
@@ -59,6 +63,7 @@ class Options:
             EmulatedGpu(platform), NativeRuntime(platform, self.devices), self.strict, self.compile
         )
         session.is_private = False
+        session.tries_each_config = self.autotune == "all"
         session.allowed = Allowances([*preset.allow, *self.allow])
         with running(session), suggesting_presets(session), applied(preset, self.extensions):
             yield session

@@ -34,6 +34,7 @@ class BlockFacts(ctypes.Structure):
         ("is_poisoned", c_int64),
         ("device", c_int64),
         ("serial", c_int64),
+        ("pool", c_int64),
     )
 
 

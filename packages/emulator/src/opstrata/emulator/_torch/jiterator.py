@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opstrata.emulator._base.building import BuildError, NativeLibrary
-from opstrata.emulator._base.cache import cache_folder
+from opstrata.emulator._base.cache import cache_folder, ensure_file
 from opstrata.emulator._runtime.session import unsupported
 from opstrata.emulator._torch.graphs import is_capturing
 
@@ -83,8 +83,7 @@ def _exact_dtype(number: Any) -> torch.dtype:
 @functools.cache
 def _built(source: str) -> ctypes.CDLL:
     folder = cache_folder(f"jiterator/{hashlib.sha256(source.encode()).hexdigest()[:20]}")
-    if not (folder / "kernel.cpp").exists():
-        (folder / "kernel.cpp").write_text(source, encoding="utf-8")
+    ensure_file(folder / "kernel.cpp", source.encode())
     try:
         return ctypes.CDLL(str(NativeLibrary("jiterator", folder, ("-fwrapv",), None).built()))
     except BuildError as error:

@@ -119,7 +119,8 @@ class NativeRuntime:
         if not native().find_block(address, facts):
             return None
         allocation = Allocation(facts.begin, facts.end - facts.begin, bool(facts.is_poisoned))
-        return Block(allocation, None if facts.device < 0 else facts.device, facts.serial)
+        device = None if facts.device < 0 else facts.device
+        return Block(allocation, device, facts.serial, bool(facts.pool))
 
     def watch(self, block: Block) -> None:
         native().mark_captured(block.allocation.address)

@@ -5,10 +5,9 @@ import json
 import os
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
-from opstrata.emulator._base.cache import cache_folder
+from opstrata.emulator._base.cache import cache_folder, ensure_file
 from opstrata.emulator._torch.properties import CUDA_VERSION, DRIVER_VERSION, properties
 from opstrata.platforms import Platform
 
@@ -22,12 +21,7 @@ def path_with_smi(platform: Platform, device_count: int) -> str:
     command = shlex.join([sys.executable, "-I", "-S", str(_PROGRAM), facts])
     script = f'#!/bin/sh\nexec {command} "$@"\n'
     folder = cache_folder("smi") / hashlib.sha256(script.encode()).hexdigest()[:20]
-    if not (folder / "nvidia-smi").exists():
-        folder.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            file.write(script)
-        Path(file.name).chmod(0o755)
-        Path(file.name).replace(folder / "nvidia-smi")
+    ensure_file(folder / "nvidia-smi", os.fsencode(script), 0o755)
     return os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opstrata.emulator._engine.address_space import Allocation, Extent, View
+from opstrata.emulator._engine.address_space import Allocation, Extent, Spare, View
 from opstrata.emulator._runtime.memory import Block
 from opstrata.emulator._runtime.runtime import Runtime
 from opstrata.emulator._runtime.session import Session
@@ -27,6 +27,7 @@ class Pointer(NamedTuple):
     view: View
     storage: torch.UntypedStorage | None
     block: Block | None
+    descriptor: Any = None  # If it is the base of one.
 
 
 def flatten(
@@ -41,7 +42,10 @@ def flatten(
     with torch._C.DisableTorchFunction():
         for (name, type_), argument in zip(signature.items(), arguments, strict=True):
             for leaf_name, leaf_type, leaf in _leaves(str(name), type_, argument):
-                if leaf_type.startswith("*"):
+                if isinstance(leaf, _Described):
+                    pointer = _pointer(session, leaf_name, leaf, len(flat))
+                    flat.append(pointer._replace(descriptor=leaf.descriptor))
+                elif leaf_type.startswith("*"):
                     flat.append(_pointer(session, leaf_name, leaf, len(flat)))
                 else:
                     flat.append(_bits(leaf_type, leaf))
@@ -55,7 +59,7 @@ def _leaves(name: str, type_: Any, argument: Any) -> Iterator[tuple[str, str, An
     elif type_.startswith("tensordesc"):
         # Taken apart as Triton does for a GPU that has no TMA. The sizes and strides come twice.
         sizes = [(name, "i64", size) for size in (*argument.shape, *argument.strides)]
-        yield name, "*", _Described(argument.base)
+        yield name, "*", _Described(argument.base, argument)
         yield from sizes
         yield name, "i1", argument.padding == "nan"
         if hasattr(argument, "round_f32_to_tf32"):
@@ -70,6 +74,7 @@ class _Described:
     """The base of a tensor descriptor, which has a shape of its own."""
 
     base: Any
+    descriptor: Any
 
 
 def _bits(type_: str, value: Any) -> int:
@@ -106,7 +111,13 @@ def _pointer(session: Session, name: str, argument: Any, position: int) -> Point
         return Pointer(View(views[0].name, allocation, bounds[0], bounds, address), storage, block)
     if declared is not None or isinstance(argument, _Described):
         bounds = (Extent.whole(allocation),)
-    return Pointer(View(name, allocation, extent, bounds, address), storage, block)
+    spare = Spare()
+    if address and not session.is_strict and not session.is_private:
+        # In a graph's pool, padding holds whatever was there before.
+        begin, is_pooled = storage.data_ptr(), block is not None and block.is_pooled
+        end = min(begin + storage.nbytes(), allocation.address + allocation.size)
+        spare = Spare(begin, end, is_pooled)
+    return Pointer(View(name, allocation, extent, bounds, address, spare), storage, block)
 
 
 def allocation_of(

@@ -2,24 +2,23 @@
 
 import functools
 import hashlib
-import re
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from opstrata.emulator._base.cache import cache_folder
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._runtime.session import current_session
+from opstrata.emulator._triton.descriptors import add_checks_of_tma
+from opstrata.emulator._triton.own_cache import own_cache
 from opstrata.emulator._triton.package import Triton
 
 # Part of the cache's key. It goes up when what an emulated build holds changes.
 _FORMAT = 3
 # MLIR prints a module in its generic form if it is invalid, and an attribute with no dialect in
 # its name makes it so. Triton's bindings have no option that asks for that form.
-_INVALID_ATTRIBUTE = "generic"
+INVALID_ATTRIBUTE = "generic"
 
 _thread = threading.local()
 
@@ -61,7 +60,7 @@ def compiler_patches(triton: Triton) -> list[Patch]:
         return _release_key(triton) if is_emulating() else str(triton_key())
 
     def get_own_cache_manager(key: str) -> Any:
-        return _own_cache_manager(triton)(key) if is_emulating() else get_cache_manager(key)
+        return own_cache(triton, key) if is_emulating() else get_cache_manager(key)
 
     return [
         (triton.compiler, "make_backend", make_emulated_backend),
@@ -78,19 +77,6 @@ def _release_key(triton: Triton) -> str:
     files = sorted([*root.glob("_C/*.so"), *root.rglob("*.py")])
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
-
-
-@functools.cache
-def _own_cache_manager(triton: Triton) -> Any:
-    class OwnCacheManager(triton.module("runtime.cache").FileCacheManager):  # type: ignore[misc]
-        """Keeps emulated builds out of the user's cache, be it a folder or a server."""
-
-        def __init__(self, key: str) -> None:
-            folder = cache_folder("triton") / key
-            folder.mkdir(exist_ok=True)
-            self.key, self.cache_dir, self.lock_path = key, str(folder), str(folder / "lock")
-
-    return OwnCacheManager
 
 
 @functools.cache
@@ -120,17 +106,13 @@ def _without_descriptors(triton: Triton, stage: Any, module: Any, metadata: dict
     """Tensor descriptors become pointers, as Triton makes them for a GPU that has no TMA."""
     if "!tt.tensordesc" in module.str_nodebug():
         passes = triton.native.passes
-        _run_pass(triton, passes.common.add_inliner, module)
+        triton.run_pass(passes.common.add_inliner, module)
         metadata["has_descriptors"] = True
         metadata["descriptors_made"] = module.str_nodebug().count("tt.make_tensor_descriptor ")
-        _run_pass(triton, passes.ttir.add_rewrite_tensor_descriptor_to_pointer, module)
+        if metadata["target"].backend == "cuda" and metadata["target"].arch >= 90:
+            add_checks_of_tma(triton, module)
+        triton.run_pass(passes.ttir.add_rewrite_tensor_descriptor_to_pointer, module)
     return stage(module, metadata)
-
-
-def _run_pass(triton: Triton, add_pass: Any, module: Any) -> None:
-    manager = triton.native.ir.pass_manager(module.context)
-    add_pass(manager)
-    manager.run(module, "emulator")
 
 
 def _as_binary(triton: Triton, module: Any, metadata: dict[str, Any]) -> bytes:
@@ -142,9 +124,7 @@ def _as_binary(triton: Triton, module: Any, metadata: dict[str, Any]) -> bytes:
     if module.get_int_attr("ttg.num-warps") is not None:
         return b""
     _do_what_changes_results(triton, module, metadata["target"])
-    module.set_attr(
-        _INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True)
-    )
+    module.set_attr(INVALID_ATTRIBUTE, triton.native.ir.builder(module.context).get_bool_attr(True))
     return str(module.str()).encode()
 
 
@@ -152,27 +132,6 @@ def _do_what_changes_results(triton: Triton, module: Any, target: Any) -> None:
     """Two of the compiler's later passes, which need no layouts."""
     passes, has_tf32 = triton.native.passes, target.backend == "cuda" and target.arch >= 80
     # It spells a dot in tf32x3, bf16x3 or bf16x6 as several.
-    _run_pass(triton, lambda manager: passes.ttgpuir.add_f32_dot_tc(manager, has_tf32), module)
+    triton.run_pass(lambda manager: passes.ttgpuir.add_f32_dot_tc(manager, has_tf32), module)
     # A product that leaves its loop is not fused with a sum inside.
-    _run_pass(triton, passes.common.add_licm, module)
-
-
-def laid_out(triton: Triton, ir_text: str, target: Any, options: dict[str, Any]) -> str:
-    """The emulated IR with the real compiler's layouts, each location being a line of `ir_text`."""
-    lines = [
-        re.sub(r" loc\(#loc\d*\)$", f' loc("ir":{number}:0)', line)
-        for number, line in enumerate(ir_text.splitlines(), 1)
-    ]
-    valid = "\n".join(lines).replace(f" {{{_INVALID_ATTRIBUTE} = true}}", "")
-    with real_compiler(), tempfile.TemporaryDirectory() as folder:
-        backend, context = triton.compiler.make_backend(target), triton.native.ir.context()
-        path = Path(folder, "kernel.ttir")
-        path.write_text(valid)
-        source = triton.compiler.IRSource(str(path), context, backend)
-        source.module.context = context
-        stages: dict[str, Any] = {}
-        backend.add_stages(stages, backend.parse_options(options), source.language)
-        try:
-            return str(stages["ttgir"](source.module, {}).str())
-        except RuntimeError:  # A pass failed. Saying so is the job of `compile=True`.
-            return ""
+    triton.run_pass(passes.common.add_licm, module)

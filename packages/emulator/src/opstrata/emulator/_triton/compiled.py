@@ -7,10 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from opstrata.emulator._analysis.assembly import usage
-from opstrata.emulator._analysis.limits import exceeded_limit
+from opstrata.emulator._analysis.limits import OnChip, exceeded_limit, exceeded_on_chip
+from opstrata.emulator._analysis.on_chip_bound import on_chip_bound
 from opstrata.emulator._base import gpus
+from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._base.patching import Patch
+from opstrata.emulator._ir.parser import parse_module
+from opstrata.emulator._runtime.session import current_session
 from opstrata.emulator._triton.backend import real_compiler
+from opstrata.emulator._triton.later_stages import on_chip_memory
 from opstrata.emulator._triton.launcher import Launcher
 from opstrata.emulator._triton.package import Triton
 from opstrata.platforms import Platform
@@ -64,6 +69,7 @@ class EmulatedKernel:
     asm: Mapping[str, Any]
     kernel: bytes
     name: str
+    hash: str
 
     def become_emulated(self) -> None:
         self.emulated_metadata = self.metadata
@@ -71,6 +77,7 @@ class EmulatedKernel:
         self.metadata = _lazy_metadata(self.metadata, lambda: self.real.metadata)
         stages = ("source",) if self.metadata.has_descriptors else ("source", "ttir")
         known = {stage: self.asm[stage] for stage in stages if stage in self.asm}
+        self._source = known.get("source")
         self.asm = _LazyAssembly(known, lambda: self.real.asm)
         self._run: Any = None
 
@@ -117,8 +124,39 @@ class EmulatedKernel:
         if threads > gpus.MOST_THREADS:
             raise self.triton.errors.OutOfResources(threads, gpus.MOST_THREADS, "threads")
         if self._run is None:
+            self._require_room_on_chip()
             self._run = Launcher(self)
             self.function = id(self)  # The driver's handle, which launch hooks are given.
+
+    def _require_room_on_chip(self) -> None:
+        """The real compiler is asked only if a cheap bound says that it may not fit."""
+        session = current_session()
+        if session is None or not self.kernel:
+            return
+        platform, bound = session.gpu.platform, self._on_chip_bound()
+        if bound is None or not exceeded_on_chip(bound, platform):
+            return
+        if limit := exceeded_on_chip(self._on_chip_memory(), platform):
+            raise self.triton.errors.OutOfResources(limit.needed, limit.most, limit.resource)
+
+    def _on_chip_bound(self) -> OnChip | None:
+        facts = self.emulated_metadata
+        try:
+            module = parse_module(self.kernel.decode())
+        except Unsupported:  # The launch will say so.
+            return None
+        threads = facts.num_warps * facts.target.warp_size
+        has_tensor_memory = facts.target.backend == "cuda" and 100 <= facts.target.arch < 120
+        return on_chip_bound(
+            module, threads, facts.num_stages, facts.has_descriptors, has_tensor_memory
+        )
+
+    def _on_chip_memory(self) -> OnChip:
+        if self._source is None:
+            real = self.real.metadata
+            return OnChip(real.shared, getattr(real, "tmem_size", 0) or 0)
+        target = self.emulated_metadata.target
+        return on_chip_memory(self.triton, self.hash, self._source, target, self.options)
 
 
 def _with_tuples(value: Any) -> Any:

@@ -10,8 +10,10 @@ from opstrata.emulator._triton.backend import compiler_patches
 from opstrata.emulator._triton.caches import cache_patches
 from opstrata.emulator._triton.compiled import compiled_kernel_patch
 from opstrata.emulator._triton.driver import Driver
+from opstrata.emulator._triton.front_end import front_end_patch
 from opstrata.emulator._triton.interpreted import without_interpreter
 from opstrata.emulator._triton.package import triton_named
+from opstrata.emulator._triton.tuning import tuning_patches
 
 # The last of the modules that are patched to be imported.
 _COMPILER = "compiler.compiler"
@@ -32,6 +34,7 @@ def emulated_triton() -> Iterator[None]:
             drivers, driver = triton.module("runtime.driver").driver, Driver(triton)
             patches = [(drivers, "_active", driver), (drivers, "_default", driver)]
             patches += [*compiler_patches(triton), *cache_patches(triton)]
+            patches += [front_end_patch(triton), *tuning_patches(triton)]
             stack.enter_context(patched([*patches, compiled_kernel_patch(triton)]))
             stack.enter_context(without_interpreter(triton))
 

@@ -12,7 +12,9 @@ from opstrata.emulator._lowering.target import Target
 from opstrata.emulator._runtime.launching import PreparedLaunch
 from opstrata.emulator._runtime.session import Launch, Session, current_session, unsupported
 from opstrata.emulator._triton.arguments import Pointer, flatten
-from opstrata.emulator._triton.backend import laid_out
+from opstrata.emulator._triton.descriptors import problem_with
+from opstrata.emulator._triton.later_stages import laid_out
+from opstrata.emulator._triton.tuning import current_trial
 
 _DESCRIPTOR_BYTES = 128
 
@@ -103,13 +105,15 @@ class Launcher:
         parameters = [each.view if isinstance(each, Pointer) else each for each in flat]
         launch = Launch(kernel.name, grid, runtime.current_device if runtime else 0)
         _check_devices(session, launch, pointers)
+        if kernel.target.is_nvidia_from(90):
+            _check_descriptors(session, launch, pointers)
         pinned = [each.block for each in pointers if each.block and each.block.device is None]
         prepared = PreparedLaunch(
             kernel, barriers, launch, parameters, stream or 0, self._is_dependent, pinned
         )
         capture = runtime.capture_on_stream(stream) if runtime else None
         if capture is None:
-            prepared.run(session, [each.storage for each in pointers])
+            prepared.run(session, [each.storage for each in pointers], current_trial())
         else:
             used = [(each.view.name, each.block) for each in pointers if each.block is not None]
             capture.add(
@@ -127,3 +131,13 @@ def _check_devices(session: Session, launch: Launch, pointers: list[Pointer]) ->
                 f"needs peer access; launch under torch.cuda.device({name}.device)"
             )
             session.hazard(Hazard(Kind.WRONG_DEVICE, message, launch.kernel, tensor=name))
+
+
+def _check_descriptors(session: Session, launch: Launch, pointers: list[Pointer]) -> None:
+    for pointer in pointers:
+        if pointer.descriptor is not None and (problem := problem_with(pointer.descriptor)):
+            name = pointer.view.name
+            message = f"for the descriptor {name}, TMA needs {problem}"
+            session.raise_unless_allowed(
+                Hazard(Kind.MISALIGNED, message, launch.kernel, tensor=name)
+            )

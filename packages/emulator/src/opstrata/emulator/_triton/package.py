@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,20 @@ class Triton:
 
     def module(self, path: str) -> Any:
         return importlib.import_module(f"{self.name}.{path}")
+
+    def parse(self, text: str, context: Any) -> Any:
+        """A module of MLIR, which Triton reads only from a file."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.ttir")
+            path.write_text(text, encoding="utf-8")
+            module = self.native.ir.parse_mlir_module(str(path), context)
+        module.context = context  # So that it lives as long.
+        return module
+
+    def run_pass(self, add_pass: Callable[[Any], None], module: Any) -> None:
+        manager = self.native.ir.pass_manager(module.context)
+        add_pass(manager)
+        manager.run(module, "emulator")
 
     def target(self, platform: Platform) -> Any:
         backend = "hip" if platform.is_hip() else "cuda"

@@ -128,23 +128,43 @@ class Access {
     return true;
   }
 
+  // It also files the run's hazards.
   std::optional<Finding> fault_in(const Run& run) const {
     if (!run.view) return finding("wild_pointer", nullptr, run.address);
     const Address end = run.address + run.bytes();
+    bool has_strayed = false;
     for (Address address = run.address; address < end;) {
       const auto holds = [&](const Extent& extent) { return extent.room_at(address) > 0; };
       const auto extent = std::find_if(run.view->extents.begin(), run.view->extents.end(), holds);
       if (extent == run.view->extents.end()) {
         const Index lane = (address - run.address) / width_;
-        const bool wrapped = has_wrapped(run.lane + lane, Index{1} << 32);
-        return finding(wrapped ? "overflow" : "out_of_bounds", run.view,
-                       run.address + lane * width_);
+        const Address element = run.address + lane * width_;
+        if (const char* code = code_for_stray(*run.view, run.lane + lane, element, address))
+          return finding(code, run.view, element);
+        if (!std::exchange(has_strayed, true)) {
+          const char* code = writes_ ? "store_to_padding" : "load_from_padding";
+          program_.launch.hazard(program_, finding(code, run.view, element));
+        }
+        address = element + width_;
+        continue;
       }
       if (writes_ && !extent->is_writable) return finding("read_only", run.view, address);
       address += extent->room_at(address);
     }
     if (run.address & (width_ - 1)) return finding("misaligned", run.view, run.address);
     return std::nullopt;
+  }
+
+  // For an element that leaves its tensor at `outside`: its fault, or null if it is only a hazard.
+  const char* code_for_stray(const View& view, Index lane, Address element, Address outside) const {
+    if (has_wrapped(lane, Index{1} << 32)) return "overflow";
+    if (element < view.spare_begin || element + width_ > view.spare_end) return "out_of_bounds";
+    if (!writes_ || view.may_overwrite_spare) return nullptr;
+    const Byte* poison = reinterpret_cast<const Byte*>(&kPoison) + (outside & 1);
+    const Index size = std::min<Index>(element + width_ - outside, 7);
+    const bool is_unwritten =
+        view.allocation->was_poisoned && !std::memcmp(bytes_at(outside), poison, size);
+    return is_unwritten ? nullptr : "overwrites_neighbour";
   }
 
   void turn_off_stray_lanes() {

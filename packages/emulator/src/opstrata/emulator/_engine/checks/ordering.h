@@ -17,6 +17,14 @@ using Segment = std::uint32_t;
 // Relaxed atomics and plain flags order nothing in the memory model, though they often seem to.
 enum class Order { kNone, kWeak, kStrong };
 
+// A release by one thread, while the program's other threads may still be storing.
+struct EarlySignal {
+  Index instruction;
+  Index view;
+  Address address;
+  Index store;
+};
+
 class Ordering {
  public:
   void start(Index program) { programs_[program].segment = new_segment(program, kNothing); }
@@ -35,14 +43,16 @@ class Ordering {
     acquired.push_back(latest);
     knowledge.weak.add(latest);
     knowledge.strong.add(latest);
+    knowledge.timely.add(latest);
   }
 
   // Publishes the current segment at this address. `end_segment` must follow the last of these.
-  void release(Index program, Address address, Order order) {
+  void release(Index program, Address address, Order order, const EarlySignal* early = nullptr) {
     const Segment segment = segment_of(program);
     const Index link = links_.size();
     Index& latest = chains_.try_emplace(address, kNothing).first->second;
-    links_.push_back({segment, latest, order});
+    links_.push_back({segment, latest, order, early != nullptr});
+    if (early) early_signals_.try_emplace(segment, *early);
     latest = link;
     if (segments_[segment].first_link == kNothing) segments_[segment].first_link = link;
   }
@@ -56,6 +66,13 @@ class Ordering {
     Knowledge& knowledge = programs_[program];
     if (finds(knowledge.strong, earlier)) return Order::kStrong;
     return finds(knowledge.weak, earlier) ? Order::kWeak : Order::kNone;
+  }
+
+  // For a segment that the program comes after: the signal that says so, if it came too early.
+  const EarlySignal* early_signal_from(Index program, Segment earlier) {
+    const auto found = early_signals_.find(earlier);
+    if (found == early_signals_.end() || finds(programs_[program].timely, earlier)) return nullptr;
+    return &found->second;
   }
 
  private:
@@ -78,11 +95,13 @@ class Ordering {
     Segment segment;
     Index previous;
     Order order;
+    bool is_early;
   };
 
   // A search back in time along edges of at least this order. It resumes where it stopped.
   struct Search {
     Order least;
+    bool skips_early_links = false;
     std::priority_queue<Index> frontier = {};
     std::unordered_set<Index> seen_links = {};
     std::unordered_set<Index> known_segments = {};
@@ -97,6 +116,7 @@ class Ordering {
     Segment segment;
     Search weak{Order::kWeak};
     Search strong{Order::kStrong};
+    Search timely{Order::kWeak, true};
   };
 
   Segment new_segment(Index program, Index previous) {
@@ -113,7 +133,7 @@ class Ordering {
       const Link link = links_[search.frontier.top()];
       search.frontier.pop();
       search.add({link.previous, Order::kStrong});
-      if (link.order < search.least) continue;
+      if (link.order < search.least || (link.is_early && search.skips_early_links)) continue;
       for (Index segment = link.segment; segment != kNothing;
            segment = segments_[segment].previous) {
         if (!search.known_segments.insert(segment).second) break;
@@ -127,4 +147,5 @@ class Ordering {
   std::vector<Link> links_;
   std::unordered_map<Address, Index> chains_;  // The latest link at each address.
   std::unordered_map<Index, Knowledge> programs_;
+  std::unordered_map<Segment, EarlySignal> early_signals_;
 };

@@ -127,6 +127,10 @@ RaceDetector::Cell RaceDetector::advanced_afresh(const Run& run, Cell cell, Addr
   if (verdict.weakly_ordered) {
     launch_.hazard(*program_, finding("weak_ordering", *verdict.weakly_ordered));
   }
+  if (const EarlySignal* signal = verdict.early_signal) {
+    launch_.hazard(*program_, {"early_signal", signal->instruction, signal->view, signal->address,
+                               signal->store});
+  }
   if (!depends_on_values) {
     latest_before_ = cell;
     latest_after_ = verdict.next;
@@ -154,6 +158,9 @@ RaceDetector::Verdict RaceDetector::judge(Cell cell, Touch touch) {
         follows_signal_ ? ordering.order_after(program_->number, earlier.segment) : Order::kNone;
     if (order == Order::kWeak) verdict.weakly_ordered = earlier;
     if (order != Order::kNone) {
+      const bool is_store = earlier.touch == Touch::kWrite;
+      if (is_store && !verdict.early_signal)
+        verdict.early_signal = ordering.early_signal_from(program_->number, earlier.segment);
       if (touch == Touch::kRewrite && earlier.touch == touch) rest = node.rest_of_other_touch;
     } else if (touch == Touch::kRewrite && earlier.touch != Touch::kAtomic) {
       verdict.repeated = earlier;

@@ -63,6 +63,7 @@ class RaceDetector {
     std::optional<Entry> race;
     std::optional<Entry> weakly_ordered;
     std::optional<Entry> repeated;
+    const EarlySignal* early_signal;
   };
 
   void touch_part(const Run& run, Cell& cell, Address granule, Address begin, Address end);

@@ -20,6 +20,9 @@ constexpr Index kMostTags = 65535;
 inline Address address_of(Pointer pointer) { return pointer & ((Pointer{1} << kTagShift) - 1); }
 inline Byte* bytes_at(Address address) { return reinterpret_cast<Byte*>(address); }
 
+// What torch.empty holds under the emulator: NaN in each float type of two bytes or more.
+constexpr std::uint64_t kPoison = OPSTRATA_POISON * 0x0001000100010001;
+
 // A table of zeros, of which only the pages that are touched take memory.
 class ZeroTable {
  public:
@@ -87,6 +90,9 @@ struct View {
   Index number;
   Allocation* allocation;
   std::vector<Extent> extents;
+  // The rest of its storage, in which an access may be meant. See `Spare` in address_space.py.
+  Address spare_begin, spare_end;
+  bool may_overwrite_spare;
 };
 
 // Appends a view of the whole allocation that holds the address to Python's list, and gives the

@@ -84,6 +84,9 @@ void AddressSpace::add(const Index* encoded) {
     view.number = views.size() - 1;
     views_by_tag.push_back(&view);
     view.allocation = &allocations[reader.next()];
+    view.spare_begin = reader.next();
+    view.spare_end = reader.next();
+    view.may_overwrite_spare = reader.next();
     view.extents.resize(reader.next());
     for (Extent& extent : view.extents) {
       extent.begin = reader.next();
@@ -193,6 +196,16 @@ void visit_meetings(const Launch* launch, MeetingVisitor visit) {
     for (const auto& [earlier, later] : meeting.lanes) lanes.insert(lanes.end(), {earlier, later});
     visit(instructions.first, instructions.second, meeting.program, meeting.view, meeting.address,
           lanes.data(), lanes.size());
+  }
+}
+
+// Calls `visit` with each page's view, address and first instruction, and its bytes as they were.
+using PageVisitor = void (*)(Index, Address, Index, const Byte*, Index);
+
+void visit_saved_pages(const Launch* launch, PageVisitor visit) {
+  for (const auto& [address, page] : launch->saved.pages) {
+    for (const auto& [view, instruction] : page.writers)
+      visit(view, address, instruction, page.before.data(), page.before.size());
   }
 }
 

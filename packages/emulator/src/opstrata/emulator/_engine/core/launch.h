@@ -8,6 +8,7 @@
 
 #include "checks/barriers.h"
 #include "checks/races.h"
+#include "checks/saved_pages.h"
 #include "checks/touches.h"
 #include "checks/traffic.h"
 #include "core/address_space.h"
@@ -19,6 +20,7 @@ struct Settings {
   Index full_grid[3];  // What the launch asked for, which is more if only a sample runs.
   Index is_sampled;    // Memory then holds made-up values, so races mean nothing.
   Index logs_stores;
+  Index saves_pages;
   Index resident_programs;  // The most that the GPU holds at once.
   Index multiprocessors;
   Index has_signals;      // Whether anything depends on what an atomic or a volatile load gave.
@@ -87,6 +89,7 @@ struct Launch {
   // Lets another program run between this one's signal and what it does on the strength of it.
   void interleave(Program& program);
 
+  // Must come before the run is written.
   void log_store(const Instruction& instruction, const Run& run);
 
   Index program_id(const Program& program, Index axis) const;
@@ -100,6 +103,7 @@ struct Launch {
   BarrierLog barriers;
   Traffic traffic;
   TouchLog touches;
+  SavedPages saved;
   std::vector<Finding> findings;
   std::vector<Store> stores;
   Index work = 0;

@@ -70,4 +70,7 @@ void define_control() {
   define("print", [](Program& program, const Instruction&) { program.state = State::kPrinting; });
   define("assert", [](Program& program, const Instruction& i) { require(program, i, "assert"); });
   define("assume", [](Program& program, const Instruction& i) { require(program, i, "assume"); });
+  define("tma_base", [](Program& each, const Instruction& i) { require(each, i, "tma_base"); });
+  define("tma_stride", [](Program& each, const Instruction& i) { require(each, i, "tma_stride"); });
+  define("tma_offset", [](Program& each, const Instruction& i) { require(each, i, "tma_offset"); });
 }

@@ -21,9 +21,6 @@ const Options& options_of(const Instruction& instruction) {
   return *reinterpret_cast<const Options*>(instruction.options);
 }
 
-// What torch.empty holds under the emulator: NaN in each float type of two bytes or more.
-constexpr std::uint64_t kPoison = OPSTRATA_POISON * 0x0001000100010001;
-
 // A narrow integer may equal the poison by chance, so the word around it must be poison too.
 template <class T>
 bool is_poison(const Allocation& allocation, Address address, bool is_float) {
@@ -234,18 +231,17 @@ void atomic(Program& program, const Instruction& instruction) {
       if (target == old) continue;
       changes = true;
       if (allocation.holds_signals) {
-        launch.races.ordering.release(program.number, address,
-                                      static_cast<Order>(options.releases));
+        const EarlySignal signal{instruction.number, run.view->number, address,
+                                 program.unfenced_store};
+        const bool is_early = program.unfenced_store >= 0 && !options.waits_for_threads;
+        launch.races.ordering.release(program.number, address, static_cast<Order>(options.releases),
+                                      is_early ? &signal : nullptr);
       }
     }
     // An atomic that changes nothing and is acted on is how a program polls a flag.
     if (changes || !options.acquires) launch.races.touch(run, Touch::kAtomic);
     if (!changes) return;
     ++launch.memory_version;
-    if (allocation.holds_signals && program.unfenced_store >= 0 && !options.waits_for_threads) {
-      launch.hazard(program, {"early_signal", instruction.number, run.view->number, run.address,
-                              program.unfenced_store});
-    }
     if (allocation.is_revisited && instruction.out.lanes > 1) {
       launch.barriers.touch(program, instruction, run, true, false);
     }

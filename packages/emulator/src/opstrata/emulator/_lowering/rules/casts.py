@@ -45,9 +45,14 @@ def _integer_to_float(to: Translator, operation: Operation, value: Value) -> Val
 def _float_to_integer(to: Translator, operation: Operation, value: Value) -> Value:
     sign = "u" if operation.name == "arith.fptoui" else "i"
     element = sign + operation.type.element[1:]
-    if to.target.is_amd:
-        return _to_integer_on_amd(to, value, element)
-    return to.convert(value, element)
+    if not to.target.is_amd:
+        return to.convert(value, element)
+    # Triton widens a float16 first, and LLVM takes that step out again.
+    definition = to.definitions.get(operation.operands[0])
+    if definition is not None and definition.name == "arith.extf":
+        narrow = to.broadcast(to.values[definition.operands[0]], value.shape)
+        value = narrow if narrow.element == "f16" else value
+    return _to_integer_on_amd(to, value, element)
 
 
 def _to_integer_on_amd(to: Translator, value: Value, element: str) -> Value:

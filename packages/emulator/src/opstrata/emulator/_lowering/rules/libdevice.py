@@ -9,6 +9,7 @@ from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._lowering.program import ROUNDINGS, Rounding, Value
 from opstrata.emulator._lowering.rules.floats import as_libdevice
+from opstrata.emulator._lowering.rules.tma import check_tma
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _PREFIX = re.compile(r"__(nv|ocml|ockl|triton_hip)_(fast_)?")
@@ -63,6 +64,9 @@ _FUNCTIONS: dict[str, Function] = {}
 @rule("tt.extern_elementwise", lanewise=True)
 def _call(to: Translator, operation: Operation, *arguments: Value) -> Value:
     symbol = operation.string("symbol")
+    if symbol.startswith("tma_"):
+        check_tma(to, symbol, arguments)
+        return to.bits(operation.type, 1)
     if symbol == "__nv_fast_expf":
         return as_libdevice(to, "exp2", to.apply("mul", *arguments, math.log2(math.e)))
     prefix = _PREFIX.match(symbol)

@@ -32,7 +32,16 @@ def load(
         options.nan_bits = sign if type_.element.endswith("FNUZ") else sign - 1
     result = to.variable(type_)
     opcode = f"load.i{8 * type_.width}"
-    to.execute(opcode, result, pointers, mask, other, effect=Effect.LOAD, access=options)
+    to.execute(
+        opcode,
+        result,
+        pointers,
+        mask,
+        other,
+        effect=Effect.LOAD,
+        access=options,
+        element=type_.element,
+    )
     return to.compute("make_pointer", type_, result) if type_.element == POINTER else result
 
 
@@ -47,7 +56,16 @@ def store(
         value = to.compute("address_of", value.type.of("i64"), value)
     options = AccessOptions(releases=releases)
     opcode = f"store.i{8 * value.type.width}"
-    to.execute(opcode, None, pointers, mask, value, effect=Effect.STORE, access=options)
+    to.execute(
+        opcode,
+        None,
+        pointers,
+        mask,
+        value,
+        effect=Effect.STORE,
+        access=options,
+        element=value.element,
+    )
 
 
 @rule("tt.addptr", lanewise=True)
@@ -170,7 +188,17 @@ def _atomic(
         is_float=value.type.is_float,
     )
     old = to.variable(value.type)
-    to.execute(opcode, old, pointers, mask, value, expected, effect=Effect.ATOMIC, access=options)
+    to.execute(
+        opcode,
+        old,
+        pointers,
+        mask,
+        value,
+        expected,
+        effect=Effect.ATOMIC,
+        access=options,
+        element=value.element,
+    )
     return old
 
 

@@ -5,6 +5,7 @@
 
 #include "generators.h"
 #include "pages.h"
+#include "unwritten.h"
 #include "widening.h"
 
 namespace emulator {
@@ -59,11 +60,12 @@ inline bool is_zero(const IValue& value) {
 inline bool overwrite(const Rule& rule, const Stack& stack) {
   const Tensor& target = stack[0].toTensor();
   const BlockRef block = target.numel() ? block_of(target.storage()) : BlockRef();
-  if (!block || !target.is_non_overlapping_and_dense()) return false;
+  if (!block) return false;
+  const bool copies_poison = rule.is_copy && may_be_unwritten(stack[1].toTensor());
+  block->is_poisoned |= copies_poison && block->device != kPinned;
+  if (!target.is_non_overlapping_and_dense()) return false;
   const Index size = target.nbytes();
-  const BlockRef source = rule.is_copy ? block_of(stack[1].toTensor().storage()) : BlockRef();
-  if (size == block->size && !block->pool && !(source && source->is_poisoned))
-    block->is_poisoned = false;
+  if (size == block->size && !block->pool && !copies_poison) block->is_poisoned = false;
   const bool zeroes = rule.is_fill && (stack.size() == 1 || is_zero(stack[1]));
   if (!zeroes || size < Index{pages::kLeastMapped} || block->lender) return false;
   pages::zero(static_cast<char*>(target.mutable_data_ptr()), size);
@@ -105,12 +107,14 @@ void saturate(const Tensor& target, const Tensor& source) {
 }
 
 inline void copy(const c10::OperatorHandle& op, Stack& stack) {
-  if (!stack[1].toTensor().is_floating_point() || stack[0].toTensor().is_floating_point())
-    return call_on_cpu(op, stack);
+  if (stack[0].toTensor().dtype() == stack[1].toTensor().dtype()) return call_on_cpu(op, stack);
   const Tensor target = stack[0].toTensor(), source = stack[1].toTensor();
   call_on_cpu(op, stack);
-  if (target.scalar_type() == c10::kInt) saturate<std::int32_t>(target, source);
-  if (target.scalar_type() == c10::kLong) saturate<std::int64_t>(target, source);
+  if (source.is_floating_point()) {
+    if (target.scalar_type() == c10::kInt) saturate<std::int32_t>(target, source);
+    if (target.scalar_type() == c10::kLong) saturate<std::int64_t>(target, source);
+  }
+  keep_poison(target, source);
 }
 
 // The tables have each of these dtypes that only CUDA has, so CUDA would raise the same error.

@@ -49,6 +49,9 @@ class HostView {
     return tensor_over(to_device(result.storage()), DispatchKey::CUDA, result);
   }
 
+  // Whether a part of any tensor so far may never have been written.
+  bool has_poisoned_storage = false;
+
  private:
   Tensor to_host(const Tensor& tensor) {
     if (!tensor.is_cuda()) return tensor;
@@ -77,6 +80,7 @@ class HostView {
       BlockRef block = block_of(storage);
       TORCH_CHECK(block, "this tensor is not in the emulated GPU's memory. One that is on a real ",
                   "GPU cannot be used inside an emulate() block");
+      has_poisoned_storage |= block->is_poisoned;
       if (keeps_memory_) data = borrow(std::move(block), address, c10::kCPU);
     }
     storages_.emplace_back(storage,

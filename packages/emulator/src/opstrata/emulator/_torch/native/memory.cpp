@@ -192,7 +192,7 @@ struct BlockAllocator final : c10::Allocator {
     const c10::DeviceIndex device = is_pinned ? kPinned : thread.device;
     if (size == 0) return {nullptr, torch_device(device)};
     BlockRef block = new_block(device, size);
-    block->is_poisoned = size <= pages::kMostPoisoned && !is_pinned && !settings.skips_work;
+    block->is_poisoned = !is_pinned && !settings.skips_work;
     // Memory that comes back from a pool may hold what an earlier graph has computed.
     if (block->is_poisoned && !block->is_captured)
       pages::poison(block->begin, pages::rounded_up(size, pages::kAlignment));
@@ -284,7 +284,7 @@ void list_storage(const c10::Storage& storage) {
 
 // What Python is told of a block. Mirrored by `BlockFacts` in binding.py.
 struct BlockFacts {
-  Index begin, end, is_poisoned, device, serial;
+  Index begin, end, is_poisoned, device, serial, pool;
 };
 
 EXPORTED bool find_block(const void* address, BlockFacts* facts) {
@@ -293,7 +293,7 @@ EXPORTED bool find_block(const void* address, BlockFacts* facts) {
   const Index begin = reinterpret_cast<Index>(block->begin);
   // A graph may have been captured with more of a pool's block than its latest owner has.
   const Index size = block->pool ? block->capacity : block->size;
-  *facts = {begin, begin + size, block->is_poisoned, block->device, block->serial};
+  *facts = {begin, begin + size, block->is_poisoned, block->device, block->serial, block->pool};
   return true;
 }
 

@@ -87,7 +87,13 @@ class HostKernel final : public c10::OperatorKernel {
 
   void run(const c10::OperatorHandle& op, Stack& values) const {
     HostView view;
-    for (IValue& argument : values) argument = view.to_host(argument);
+    c10::SmallVector<IValue, 2> written;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (is_written(op.schema().arguments()[i])) written.push_back(values[i]);
+      values[i] = view.to_host(values[i]);
+    }
+    // It may move what was never written. A fill moves nothing, and `overwrite` sees to a copy.
+    const bool spreads_poison = view.has_poisoned_storage && !rule_.is_fill && !rule_.is_copy;
     compute(op, rule_, values);
     view.update_arguments();
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -95,6 +101,9 @@ class HostKernel final : public c10::OperatorKernel {
       values[i] = map_tensors(
           values[i], [&](const Tensor& result) { return view.to_device(result, is_argument); });
     }
+    if (!spreads_poison) return;
+    for (const IValue& each : written) mark_as_maybe_unwritten(each);
+    for (const IValue& each : values) mark_as_maybe_unwritten(each);
   }
 
   Stack record(const c10::OperatorHandle& op, const Stack& arguments, Index capture) const {

@@ -14,7 +14,6 @@ namespace emulator::pages {
 
 constexpr std::size_t kAlignment = 512;  // As torch's allocator for CUDA has it.
 constexpr std::size_t kLeastMapped = std::size_t{1} << 24;
-constexpr std::size_t kMostPoisoned = std::size_t{1} << 28;
 // What new memory holds: NaN in each float type of two bytes or more. The machine looks for it.
 constexpr std::uint16_t kPoison = OPSTRATA_POISON;
 

@@ -70,6 +70,8 @@ def run_statement(registers: Registers, text: str) -> bool:
     modifiers = {each for each in suffixes if each not in types and not _CACHE_HINT.match(each)}
     if name not in _MEANINGS or not modifiers <= _MEANINGS[name][1] or "|" in rest:
         return False
+    if "tf32" in types and name != "cvt":
+        return False
     operands = [operand.strip() for operand in _OPERAND.findall(rest)]
     statement = Statement(registers, name, modifiers, types, operands)
     try:

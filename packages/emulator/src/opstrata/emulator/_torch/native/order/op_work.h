@@ -17,9 +17,10 @@ inline bool is_plain_copy(const Tensor& one, const Tensor& other) {
 
 // Whether a `non_blocking` copy leaves the host's tensor for the GPU to touch later. If not, an
 // upload has read it, and a download has written it, by the time that the call returns.
+// A change of dtype makes no difference, since torch then converts on the GPU.
 inline bool is_deferred(const Tensor& on_host, const Tensor& on_gpu) {
   const BlockRef block = on_host.numel() ? block_at(on_host.const_data_ptr()) : BlockRef();
-  if (!block || block->device != kPinned || on_host.dtype() != on_gpu.dtype()) return false;
+  if (!block || block->device != kPinned) return false;
   return is_plain_copy(on_host, on_gpu) ||
          (on_host.is_contiguous() && on_host.numel() == on_gpu.numel());
 }
