@@ -10,6 +10,7 @@ that the checks take, and what a small torch op costs. All on one thread, in flo
 import argparse
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
@@ -29,6 +30,8 @@ import torch
 from opstrata.emulator import emulate
 
 KERNELS = Path(__file__).with_name("emulator_speed_kernels.py")
+_DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e5m2)
+_DOT_SHAPES = ((128, 128, 64), (16, 64, 128))
 
 
 def load_kernels() -> ModuleType:
@@ -78,6 +81,24 @@ def compare_with_interpreter(rounds: int) -> None:
             slow, fast = map(statistics.median, zip(*times, strict=True))
             print(f"{name:32}{slow:10.2f} s{1e3 * fast:9.1f} ms{medians[-1]:8.0f}", flush=True)
     print(f"Geometric mean {statistics.geometric_mean(medians):.0f}, least {min(medians):.0f}.\n")
+
+
+def time_dots() -> None:
+    """An MI300X's dots are a plain chain of FMAs here."""
+    print("A loop of nothing but dots, over the time that it takes with plain FMAs:")
+    kernels = load_kernels()
+    for dtype, shape in itertools.product(_DOT_DTYPES, _DOT_SHAPES):
+        ratios = []
+        for _ in range(5):
+            times = {}
+            for gpu in ("h100", "a100", "mi300x"):
+                with emulate(gpu):
+                    launch = kernels.only_dots(dtype, *shape)
+                    times[gpu] = min(seconds(launch) for _ in range(3))
+            ratios.append([times[gpu] / times["mi300x"] for gpu in ("h100", "a100")])
+        h100, a100 = map(statistics.median, zip(*ratios, strict=True))
+        print(f"{dtype!s:20}{shape!s:18}H100 {h100:.2f}, A100 {a100:.2f}", flush=True)
+    print()
 
 
 def time_specialisations() -> None:
@@ -176,6 +197,7 @@ def main() -> None:
     given = parser.parse_args()
     torch.set_num_threads(1)
     compare_with_interpreter(given.rounds)
+    time_dots()
     time_specialisations()
     time_grids()
     time_torch_ops()

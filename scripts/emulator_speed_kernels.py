@@ -151,3 +151,19 @@ def through_a_table():
     out = torch.zeros(1, device="cuda")
     table = torch.tensor([out.data_ptr()], device="cuda")
     return lambda: follow_pointer[(1,)](table, out)
+
+
+@triton.jit
+def repeated_dot(a, b, out, count, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    m, n, k = tl.arange(0, M)[:, None], tl.arange(0, N), tl.arange(0, K)
+    left, right = tl.load(a + m * K + k), tl.load(b + k[:, None] * N + n)
+    total = tl.zeros((M, N), tl.float32)
+    for _ in range(count):
+        total = tl.dot(left, right, total)
+    tl.store(out + m * N + n, total)
+
+
+def only_dots(dtype: torch.dtype, rows: int, columns: int, depth: int) -> Callable[[], object]:
+    a, b = (torch.randn(depth * size, device="cuda").to(dtype) for size in (rows, columns))
+    out, count = torch.empty(rows, columns, device="cuda"), 2**27 // (rows * columns * depth)
+    return lambda: repeated_dot[(1,)](a, b, out, count, rows, columns, depth)

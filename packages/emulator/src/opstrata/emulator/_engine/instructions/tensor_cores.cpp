@@ -3,6 +3,7 @@
 #include "instructions/tensor_cores.h"
 
 #include <cfenv>
+#include <span>
 
 #include "instructions/floats.h"
 #include "instructions/vectors.h"
@@ -19,27 +20,42 @@ using Shorts = Vector<std::int16_t>;
 constexpr Index kLanes = kVectorBytes / sizeof(float);
 constexpr Index kStrip = 2 * kLanes;  // The columns of a tile.
 
-// Exponents are kept as in a float32's bits. These two are so far out that sums with them are too.
+// Exponents are kept as in a float32's bits. That of zero is so low that no product with it counts.
 constexpr int kBias = 127;
-constexpr int kOfZero = -2000;
-constexpr int kOfInfinity = 4000;  // And of NaN.
+constexpr int kOfZero = -256;
+constexpr int kOfInfinity = 255;  // And of NaN.
 
 int exponent_of(float value, int least) {
   const int field = bits_as<std::uint32_t>(value) >> 23 & 0xFF;
-  const int finite = value == 0 ? kOfZero : std::max(field, least + kBias);
-  return field == 0xFF ? kOfInfinity : finite;
+  return value == 0 ? kOfZero : std::max(field, least + kBias);
 }
 
-// Two exponents in one word, so that a vector instruction serves twice as many.
-std::uint32_t pair_of(int low, int high) { return std::uint16_t(low) | std::uint32_t(high) << 16; }
+// Two exponents share a word, so that a vector instruction serves twice as many.
+constexpr int kShift = 6;
+
+std::uint32_t pair_of(int low, int high) {
+  return std::uint16_t(low << kShift) | std::uint32_t(high) << (16 + kShift);
+}
+
+// Of the exponents of some numbers, but for zeros.
+struct Range {
+  int lowest = kOfInfinity, highest = 0;
+
+  void add(int exponent) {
+    lowest = std::min(lowest, exponent == kOfZero ? kOfInfinity : exponent);
+    highest = std::max(highest, exponent);
+  }
+};
 
 // Some rows of the first operand, and one strip of the second.
 struct Tile {
   Index depth;
   const float* a;
   const std::uint32_t* a_exponents;  // Each twice, and with no bias.
+  const Range* a_ranges;             // For each row.
   const float* b;                    // With kStrip columns.
   const std::uint32_t* b_exponents;  // Column j is paired with column j + kLanes.
+  Range b_range;
 };
 
 float rounded_sum(const TensorCore& core, double sum) {
@@ -58,11 +74,10 @@ void add_tile_in_doubles(const TensorCore& core, const Tile& tile, float* sums) 
     int largest[kStrip];
     for (Index j = 0; j < kStrip; ++j) largest[j] = exponent_of(sums[j], least_of_sum);
     for (Index k = first; k < end; ++k) {
-      const int of_a = std::int16_t(tile.a_exponents[k]);
-      for (Index j = 0; j < kLanes; ++j) {
-        const std::uint32_t pair = tile.b_exponents[k * kLanes + j];
-        largest[j] = std::max(largest[j], of_a + std::int16_t(pair));
-        largest[j + kLanes] = std::max(largest[j + kLanes], of_a + std::int16_t(pair >> 16));
+      const int of_a = exponent_of(tile.a[k], core.least_exponents[0]) - kBias;
+      for (Index j = 0; j < kStrip; ++j) {
+        const int of_b = exponent_of(tile.b[k * kStrip + j], core.least_exponents[1]);
+        if (tile.a[k] != 0 && of_b != kOfZero) largest[j] = std::max(largest[j], of_a + of_b);
       }
     }
     double scales[kStrip], totals[kStrip];
@@ -85,21 +100,44 @@ V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+// Between these, a float32 holds each scale, each product that is not cut to zero, and each sum.
+constexpr int kLeast = kBias - 100, kMost = kBias + 100;
+// A sum is a multiple of a unit that lies so far below its largest term.
+constexpr int kLeastSafe = kLeast + 25;
+
+// Of the products in the tile's first rows.
+Range range_of_products(const Tile& tile, int rows) {
+  Range products;
+  for (const Range& row : std::span(tile.a_ranges, rows)) {
+    products.lowest = std::min(products.lowest, row.lowest + tile.b_range.lowest - kBias);
+    products.highest = std::max(products.highest, row.highest + tile.b_range.highest - kBias);
+    if (std::max(row.highest, tile.b_range.highest) == kOfInfinity) products.highest = kOfInfinity;
+  }
+  return products;
+}
+
 // Needs the host to round toward zero. Gives false, and leaves `sums` alone, if it declines.
 template <int rows, int block>
 bool add_tile_in_integers(const TensorCore& core, const Tile& tile, float* sums, Index row_stride) {
-  // Within these, a float32 holds each product that is not cut to zero, and each scale.
-  constexpr int kLeast = kBias - 100, kMost = kBias + 120;
+  const Range products = range_of_products(tile, rows);
+  if (products.highest > kMost) return false;
   // A product takes 27 bits, so 16 of them can just wrap round, and then they land beyond this.
   constexpr int kRun = std::min(block, 16);
   constexpr std::uint32_t kMostTotal = (block > kRun ? 32 : 61) << 25;
-  const int bits = core.aligned_bits;
+  constexpr int kField = 0xFF << 23;  // From here on, exponents lie where a float32 has them.
+  const int bits = core.aligned_bits << 23;
   const std::uint32_t kept = ~0u << (23 - core.sum_bits);
 
   Floats running[rows][2];
-  for (int i = 0; i < rows; ++i) std::memcpy(running[i], sums + i * row_stride, sizeof(running[i]));
-  Ints highest{};
-  Words lowest = ~Words{}, widest{};
+  Ints is_declined{}, lowest = Ints{} + kField;
+  Words widest{};
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j < 2; ++j) {
+      running[i][j] = reinterpret_cast<const Floats*>(sums + i * row_stride)[j];
+      const Ints size = Ints(running[i][j]) & 0x7FFFFFFF;
+      is_declined |= (size > kMost << 23) | ((size > 0) & (size < kLeastSafe << 23));
+    }
+  }
   for (Index first = 0; first < tile.depth; first += block) {
     const float* a = tile.a + first;
     const Floats* b = reinterpret_cast<const Floats*>(tile.b) + 2 * first;
@@ -109,19 +147,14 @@ bool add_tile_in_integers(const TensorCore& core, const Tile& tile, float* sums,
     Words totals[rows][2];
     for (int i = 0; i < rows; ++i) {
       const std::uint32_t* of_a = tile.a_exponents + i * tile.depth + first;
-      Shorts pairs = Shorts(Words{} + of_a[0]) + of_b[0];
-      for (int k = 1; k < block; ++k) pairs = larger(pairs, Shorts(Words{} + of_a[k]) + of_b[k]);
-      const Ints of_products[] = {Ints(Words(pairs) << 16) >> 16, Ints(pairs) >> 16};
+      Shorts pairs = Shorts(Words{} + pair_of(kLeast, kLeast));
+      for (int k = 0; k < block; ++k) pairs = larger(pairs, Shorts(Words{} + of_a[k]) + of_b[k]);
+      const Words of_products[] = {Words(pairs) << (23 - kShift), Words(pairs) >> (16 + kShift)
+                                                                                      << 23};
       for (int j = 0; j < 2; ++j) {
-        const Words magnitude = Words(running[i][j]) << 1;
-        const Ints of_sum = Ints(magnitude >> 24) | (Ints(magnitude == 0) & kOfZero);
-        const Ints top = larger(of_products[j], of_sum);
-        highest = larger(highest, top);
-        // Where all the terms are zero this wraps round, and so is not the lowest.
-        const Words raised = Words(top - kOfZero / 2);
-        lowest = raised < lowest ? raised : lowest;
-        tops[i][j] = larger(top, Ints{} + kLeast);
-        scales[i][j] = Floats(Words(2 * kBias + bits - tops[i][j]) << 23);
+        tops[i][j] = larger(Ints(of_products[j]), Ints(running[i][j]) & kField);
+        lowest = tops[i][j] < lowest ? tops[i][j] : lowest;
+        scales[i][j] = Floats(std::uint32_t{2 * kBias << 23} + bits - Words(tops[i][j]));
         totals[i][j] = Words(__builtin_convertvector(running[i][j] * scales[i][j], Ints));
       }
     }
@@ -135,23 +168,26 @@ bool add_tile_in_integers(const TensorCore& core, const Tile& tile, float* sums,
           }
         }
       }
-      for (int i = 0; i < rows; ++i) {
+      for (int i = 0; i < rows && block >= 16; ++i) {
         for (const Words total : totals[i]) widest = larger(widest, total + kMostTotal);
       }
     }
     for (int i = 0; i < rows; ++i) {
       for (int j = 0; j < 2; ++j) {
-        const Floats unit = Floats(Words(tops[i][j] - bits) << 23);
+        const Floats unit = Floats(tops[i][j] - bits);
         const Floats sum = __builtin_convertvector(Ints(totals[i][j]), Floats) * unit;
-        running[i][j] = Floats(Words(sum) & kept);
+        running[i][j] = block >= 16 ? Floats(Words(sum) & kept) : sum;
       }
     }
   }
-  const Ints is_out =
-      (highest > kMost) | (lowest < kLeast - kOfZero / 2) | (widest > 2 * kMostTotal);
+  is_declined |= widest > 2 * kMostTotal;
+  // Otherwise only a block of zeros can have been that low.
+  if (products.lowest < kLeastSafe) is_declined |= lowest == kLeast << 23;
   const Ints none{};
-  if (std::memcmp(&is_out, &none, sizeof(none))) return false;
-  for (int i = 0; i < rows; ++i) std::memcpy(sums + i * row_stride, running[i], sizeof(running[i]));
+  if (std::memcmp(&is_declined, &none, sizeof(none))) return false;
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j < 2; ++j) reinterpret_cast<Floats*>(sums + i * row_stride)[j] = running[i][j];
+  }
   return true;
 }
 
@@ -176,9 +212,30 @@ void add_strip(const TensorCore& core, Tile tile, Index count, float* sums, Inde
       }
       tile.a += tile.depth;
       tile.a_exponents += tile.depth;
+      ++tile.a_ranges;
       sums += row_stride;
     }
   }
+}
+
+// For a strip of the second operand. It is `exponent_of`, on whole vectors.
+Range pair_exponents(const float* strip, Index depth, int least, std::uint32_t* pairs) {
+  Ints lowest = Ints{} + kOfInfinity, highest{};
+  for (Index k = 0; k < depth; ++k) {
+    Words halves[2];
+    for (int j = 0; j < 2; ++j) {
+      const Floats values = reinterpret_cast<const Floats*>(strip)[2 * k + j];
+      const Ints exponents = larger(Ints(values) >> 23 & 0xFF, Ints{} + (least + kBias));
+      halves[j] = Words(values == 0 ? kOfZero : exponents) << (16 + kShift);
+      lowest = (values != 0) & (exponents < lowest) ? exponents : lowest;
+      highest = larger(highest, exponents);
+    }
+    reinterpret_cast<Words*>(pairs)[k] = halves[0] >> 16 | halves[1];
+  }
+  Range range;
+  for (Index j = 0; j < kLanes; ++j)
+    range = {std::min(range.lowest, lowest[j]), std::max(range.highest, highest[j])};
+  return range;
 }
 
 // The same matrices with kStrip columns, where they have fewer.
@@ -200,22 +257,24 @@ void add_products_as(const TensorCore& core, const Matrices& matrices) {
   const auto a_exponents = std::make_unique_for_overwrite<std::uint32_t[]>(rows * depth);
   const auto b_exponents = std::make_unique_for_overwrite<std::uint32_t[]>(depth * kLanes);
   const auto strip = std::make_unique_for_overwrite<float[]>(depth * kStrip);
-  for (Index i = 0; i < rows * depth; ++i) {
-    const int exponent = exponent_of(a[i], least_of_a) - kBias;
-    a_exponents[i] = pair_of(exponent, exponent);
+  std::vector<Range> a_ranges(rows);
+  for (Index i = 0; i < rows; ++i) {
+    Range range;
+    for (Index at = i * depth; at < (i + 1) * depth; ++at) {
+      const int exponent = exponent_of(a[at], least_of_a);
+      const int unbiased = exponent == kOfZero ? kOfZero : exponent - kBias;
+      a_exponents[at] = pair_of(unbiased, unbiased);
+      range.add(exponent);
+    }
+    a_ranges[i] = range;
   }
-  const Tile tile{depth, a, a_exponents.get(), strip.get(), b_exponents.get()};
   std::fesetround(FE_TOWARDZERO);
   for (Index column = 0; column < columns; column += kStrip) {
-    for (Index k = 0; k < depth; ++k) {
-      const float* row = b + k * columns + column;
-      std::memcpy(&strip[k * kStrip], row, kStrip * sizeof(float));
-#pragma GCC unroll 1
-      for (Index j = 0; j < kLanes; ++j) {
-        b_exponents[k * kLanes + j] =
-            pair_of(exponent_of(row[j], least_of_b), exponent_of(row[j + kLanes], least_of_b));
-      }
-    }
+    for (Index k = 0; k < depth; ++k)
+      std::memcpy(&strip[k * kStrip], b + k * columns + column, kStrip * sizeof(float));
+    const Range b_range = pair_exponents(strip.get(), depth, least_of_b, b_exponents.get());
+    const Tile tile{depth,  a, a_exponents.get(), a_ranges.data(), strip.get(), b_exponents.get(),
+                    b_range};
     if (rows == 1) {
       add_strip<1>(core, tile, rows, sums + column, columns);
     } else {
