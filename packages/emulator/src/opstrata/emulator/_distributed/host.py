@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.utils._pytree import tree_map_only
 
 from opstrata.emulator._base.findings import Kind
@@ -63,7 +64,7 @@ def _for_host_tensors(boxed_group: Any) -> Any:
     if host in group._device_types:
         return boxed_group
     backend = group._get_backend(torch.device("cuda"))
-    twin: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    twin: Any = dist.ProcessGroup(HashStore(), group.rank(), group.size())
     twin._register_backend(host, dist.ProcessGroup.BackendType.GLOO, backend)
     return twin.boxed()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from opstrata.emulator._distributed.carrier import Carrier
 from opstrata.emulator._distributed.groups import add_world
@@ -18,7 +18,7 @@ def with_world(make_group: Callable[..., Any], arguments: dict[str, Any]) -> Any
     addresses, and lacks one only if that rank is not emulated. Then there is no world.
     """
     rank, size, timeout = arguments["group_rank"], arguments["group_size"], arguments["timeout"]
-    store = dist.PrefixStore("opstrata", arguments["store"])
+    store = PrefixStore("opstrata", arguments["store"])
     keys, wire = [f"address {each}" for each in range(size)], Wire(rank, size)
     try:
         store.set(keys[rank], wire.address)
@@ -27,7 +27,7 @@ def with_world(make_group: Callable[..., Any], arguments: dict[str, Any]) -> Any
             wire.close()
             return made
         addresses = [store.get(key).decode() for key in keys]
-        carrier = Carrier(dist.PrefixStore(addresses[0], store), rank, size, timeout)
+        carrier = Carrier(PrefixStore(addresses[0], store), rank, size, timeout)
         world = World(rank, size, wire, carrier, timeout.total_seconds())
         wire.connect(addresses, world.hear, timeout.total_seconds())
     except BaseException:

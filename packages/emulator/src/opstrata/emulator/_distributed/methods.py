@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer
 
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._distributed import groups
@@ -22,7 +23,7 @@ def method_patches() -> list[Patch]:
         (backend, "supports_coalescing", _true_of_nccl(backend.supports_coalescing)),
         (group, "shutdown", _leaving(group.shutdown, drains=True)),
         (group, "abort", _leaving(group.abort, drains=False)),
-        (dist.Reducer, "__init__", _with_timer(dist.Reducer.__init__)),
+        (Reducer, "__init__", _with_timer(Reducer.__init__)),
     ]
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
         patches.append((bindings, name, _landing(getattr(bindings, name))))

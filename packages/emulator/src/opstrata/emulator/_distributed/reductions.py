@@ -52,7 +52,7 @@ def _computable(values: torch.Tensor) -> torch.Tensor:
 
 def reduction_for(boxed_op: Any, dtype: torch.dtype) -> tuple[Reduction, list[torch.Tensor]]:
     """With the tensors that it reads. What NCCL lacks is refused in torch's words."""
-    name = dist.ReduceOp.RedOpType(boxed_op.op()).name  # type: ignore[call-arg]
+    name = dist.ReduceOp.RedOpType(boxed_op.op()).name
     if name not in _STEPS:
         raise ValueError(f"Cannot use ReduceOp.{name} with NCCL")
     if name == "AVG" and dtype == torch.bool:

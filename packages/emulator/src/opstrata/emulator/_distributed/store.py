@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from opstrata.emulator._base.patching import Patch
 from opstrata.emulator._distributed.wire import LOOPBACK
@@ -16,7 +16,7 @@ _FIRST_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout")
 
 
 def store_patches() -> list[Patch]:
-    return [(dist.TCPStore, "__init__", _on_loopback(dist.TCPStore.__init__))]
+    return [(TCPStore, "__init__", _on_loopback(TCPStore.__init__))]
 
 
 def _on_loopback(make_store: Callable[..., None]) -> Callable[..., None]:

@@ -23,5 +23,5 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def call(*values: Any) -> Any:
         return kernel(*values)
 
-    disabled: Callable[..., Any] = torch._disable_dynamo(call)
+    disabled: Callable[..., Any] = torch._disable_dynamo(call)  # type: ignore[attr-defined]
     return disabled

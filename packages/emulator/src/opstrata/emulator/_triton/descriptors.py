@@ -12,7 +12,8 @@ _ACCESSES = ("tt.descriptor_load", "tt.descriptor_store", "tt.descriptor_reduce"
 
 def add_checks_of_tma(triton: Triton, module: Any) -> None:
     """Follow each operation on a descriptor with a call that _lowering/rules/tma.py knows."""
-    builder, operations = triton.native.ir.builder(module.context), []
+    builder = triton.native.ir.builder(module.context)
+    operations: list[Any] = []
     module.walk(operations.append)
     for operation in operations:
         name = operation.get_name()
