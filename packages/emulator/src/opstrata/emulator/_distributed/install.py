@@ -7,11 +7,7 @@ import torch
 
 from opstrata.emulator._base.findings import KernelFault
 from opstrata.emulator._base.patching import patched
-from opstrata.emulator._distributed.kernels import registered_kernels
 from opstrata.emulator._distributed.lanes import all_lanes
-from opstrata.emulator._distributed.methods import method_patches
-from opstrata.emulator._distributed.nccl import nccl_patches
-from opstrata.emulator._distributed.store import store_patches
 
 
 @contextmanager
@@ -19,6 +15,12 @@ def emulated_distributed() -> Iterator[None]:
     if not torch.distributed.is_available():
         yield
         return
+    # Only now, since these need what a build of torch may leave out.
+    from opstrata.emulator._distributed.kernels import registered_kernels
+    from opstrata.emulator._distributed.methods import method_patches
+    from opstrata.emulator._distributed.nccl import nccl_patches
+    from opstrata.emulator._distributed.store import store_patches
+
     with patched([*nccl_patches(), *store_patches(), *method_patches()]), registered_kernels():
         yield
 
