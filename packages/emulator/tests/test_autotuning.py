@@ -71,14 +71,71 @@ def test_other_values_are_a_fault_and_another_order_of_summation_is_not(gpu, fau
 def test_sums_that_cancel_are_no_fault(gpu):
     x = torch.randn(8, 256, device="cuda")
     tuned(row_sums)[(8,)](x - x.mean(1, keepdim=True), torch.empty(8, device="cuda"), 256)
-    assert all("only rounding" in each.message for each in gpu.hazards)
+    assert all("that is rounding" in each.message for each in gpu.hazards)
 
 
-def test_partial_results_that_each_config_lays_out_its_own_way_are_a_hazard(gpu):
+@pytest.mark.parametrize(("reset", "is_right"), [(None, False), (["out"], True)])
+def test_partial_results_are_a_hazard_and_stay_behind_as_on_a_gpu(gpu, reset, is_right):
     out = torch.zeros(8, device="cuda")
-    tuned(partial_sums, (64, 16))[blocks_of(128)](ramp(), out)
+    tuned(partial_sums, (64, 16, 32), reset_to_zero=reset)[blocks_of(128)](ramp(), out)
     assert findings(gpu) == [(Kind.CONFIG_MISMATCH, "out")]
-    assert out.sum().item() == 128 * 129 / 2
+    assert out[2:].ne(0).tolist() == [not is_right] * 6
+
+
+def test_partial_sums_of_a_fixed_grid_are_a_hazard(gpu):
+    @triton.jit
+    def kernel(x, out, BLOCK: tl.constexpr):
+        total = tl.zeros([BLOCK], tl.float32)
+        for start in range(tl.program_id(0) * BLOCK, 1024, 4 * BLOCK):
+            total += tl.load(x + start + tl.arange(0, BLOCK))
+        tl.store(out + tl.program_id(0), tl.sum(total))
+
+    tuned(kernel)[(4,)](torch.randn(1024, device="cuda"), torch.empty(4, device="cuda"))
+    assert findings(gpu) == [(Kind.CONFIG_MISMATCH, "out")]
+
+
+@triton.jit
+def is_large(x, out, BLOCK: tl.constexpr):
+    """For rows of 16 elements that are 32 apart."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = at // 16 * 32 + at % 16
+    tl.store(out + at, 2 * tl.load(x + at) > 1)
+
+
+def test_a_short_grid_shows_in_booleans_in_the_inputs_own_storage_and_if_it_is_empty(fault_of):
+    x = ramp(256).view(8, 32)
+    flags = torch.zeros_like(x, dtype=torch.bool)
+    for grid, out in (
+        ((2,), flags),
+        ((2,), x[:, 16:]),
+        (lambda meta: (48 // meta["BLOCK"],), flags),
+    ):
+        out.zero_()
+        assert fault_of(tuned(is_large)[grid], x[:, :16], out).kind == Kind.CONFIG_MISMATCH
+
+
+def test_a_masked_score_hides_no_difference(fault_of):
+    x = torch.ones(8, 80, device="cuda")
+    x[7, 0] = -1e12
+    out = torch.empty(8, device="cuda")
+    assert fault_of(tuned(row_sums)[(8,)], x, out, 80).kind == Kind.CONFIG_MISMATCH
+
+
+def test_fp8_that_is_only_loaded_excuses_nothing(gpu, fault_of):
+    @triton.jit
+    def kernel(a, out, depth, BLOCK: tl.constexpr):
+        m, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        for block in range(depth // BLOCK):
+            rows = tl.load(a + m[:, None] * depth + block * BLOCK + tl.arange(0, BLOCK))
+            total = tl.dot(rows, rows.T, total)
+        tl.store(out + m[:, None] * 64 + m, total)
+
+    a, out = torch.randn(64, 1024, device="cuda").to(torch.float8_e4m3fn), ramp(64 * 64)
+    configs = [triton.Config({"BLOCK": 32}, num_warps=2), triton.Config({"BLOCK": 128})]
+    triton.autotune(configs, key=[])(kernel)[(1,)](a, out, 1024)
+    assert findings(gpu) == []
+    short = triton.autotune(configs, key=[])(kernel)[(1,)]
+    assert fault_of(short, a, out, 224).kind == Kind.CONFIG_MISMATCH
 
 
 @pytest.mark.parametrize("hook", ["reset_to_zero", "restore_value"])
@@ -96,9 +153,10 @@ def test_an_input_that_is_also_the_output_is_updated_by_each_config(gpu):
     assert (x.tolist(), findings(gpu)) == ((8 * ramp()).tolist(), [])
 
 
-def test_each_config_may_fill_the_padding(gpu):
-    out = torch.empty(128, device="cuda")
-    tuned(double)[blocks_of(100)](ramp(), out[:100])
+@pytest.mark.parametrize("restored", [None, ["out"]])
+def test_each_config_may_fill_the_padding(gpu, restored):
+    out = torch.empty(128, device="cuda")[:100].zero_()
+    tuned(double, restore_value=restored)[blocks_of(100)](ramp(), out)
     assert findings(gpu) == [(Kind.OUT_OF_BOUNDS, "out")]
 
 

@@ -53,6 +53,14 @@ def test_a_kernels_build(cache, pattern, damage):
         assert seven() == 7
 
 
+def test_a_build_by_the_real_compiler(cache):
+    with emulate(compile=True):
+        assert seven() == 7
+        assert list(cache.rglob("*.ptx"))
+        spoil(cache, "*.json", DAMAGES["halved"])
+        assert seven() == 7
+
+
 @each_damage
 def test_a_native_library(cache, tmp_path, damage):
     (tmp_path / "source").mkdir()

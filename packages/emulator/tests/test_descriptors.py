@@ -49,13 +49,25 @@ def test_multiples_of_16_bytes_will_do_and_one_row_needs_no_stride(gpu):
 
 
 @triton.jit
-def clear(target):
-    target.store([0, 0], tl.zeros(target.block_shape, target.dtype))
+def clear(target, row=0):
+    target.store([row, 0], tl.zeros(target.block_shape, target.dtype))
+
+
+def test_a_store_cannot_start_before_the_tensor(fault_of):
+    descriptor = TensorDescriptor.from_tensor(torch.ones(8, 4, device="cuda"), [4, 4])
+    clear[(1,)](descriptor, 6)
+    assert "negative offset" in fault_of(clear[(1,)], descriptor, -2).message
 
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("strides", [6, 1]), ("strides", [8, 2]), ("block_shape", [4, 2]), ("shape", [0, 4])],
+    [
+        ("strides", [6, 1]),
+        ("strides", [8, 2]),
+        ("strides", [2**40, 1]),
+        ("block_shape", [4, 2]),
+        ("shape", [0, 4]),
+    ],
 )
 def test_one_of_the_hosts_whose_field_is_set_later(fault_of, field, value):
     descriptor = TensorDescriptor.from_tensor(torch.ones(8, 4, device="cuda"), [4, 4])

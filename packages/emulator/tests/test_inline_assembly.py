@@ -57,6 +57,19 @@ def as_fp8_pair(a, b):
             1,
             lambda a, b: torch.where((a >= 0) & (b >= 0), -a, b),
         ),
+        ("fma.rn.f32 $0, $1, 0d4000000000000000, .5;", "=f,f,f", 1, lambda a, b: 2 * a + 0.5),
+        (
+            "{ .reg .pred p; mov.pred p, -1; mov.f32 $0, $1; @!p mov.f32 $0, $2; }",
+            "=f,f,f",
+            1,
+            lambda a, b: a,
+        ),
+        (
+            "{ .reg .b32 t<1>; mov.b32 t0, $1; { .reg .b32 t0; mov.b32 t0, $2; } mov.b32 $0, t0; }",
+            "=f,f,f",
+            1,
+            lambda a, b: a,
+        ),
         ("and.b32 $0, $1, 0b1011;", "=r,r,r", 1, lambda a, b: a.view(torch.int32) & 11),
         ("or.b32 $0, $1, 017;", "=r,r,r", 1, lambda a, b: a.view(torch.int32) | 15),
         (
@@ -140,3 +153,4 @@ def test_a_predicate_masks_loads_and_stores_which_are_checked(fault_of):
     assert out.tolist() == [1, 0, 3, 2, 5, 4, 0, 0]
     fault = fault_of(swap_pairs[(1,)], x, out, 4)
     assert (fault.kind, fault.tensor) == (Kind.OUT_OF_BOUNDS, "x")
+    assert fault_of(swap_pairs[(1,)], x[1:], out, 2).kind == Kind.MISALIGNED

@@ -11,6 +11,7 @@ import runpy
 
 import pytest
 import torch
+import triton
 
 from opstrata.emulator import Kind, emulate
 
@@ -94,7 +95,8 @@ def slow(*cases):
     ("name", "expression", "dtype", "out"),
     [
         ("h100", "x % y", f32, f32),
-        ("h100", "x / 3.0 + y", f32, f32),
+        ("h100", "x / 1234567.0 + y", f32, f32),
+        ("h100", "libdevice.mul_rn(x, y)", f32, f32),
         ("h100", "tl.exp(x)", f32, f32),
         ("h100", "tl.exp2(x)", f32, f32),
         ("h100", "tl.rsqrt(x)", f32, f32),
@@ -198,6 +200,14 @@ def test_an_edge_is_as_the_manual_has_it(
         compiled, found = run(expression, operands, out)
         assert instruction in compiled.asm["amdgcn" if name == "mi300x" else "ptx"]
     assert found[0].item() == expected
+
+
+def test_an_a100_rounds_to_e5m2_as_its_release_of_triton_does(run):
+    x = torch.tensor([1.125, 65000] * 32, dtype=f16)
+    with emulate("a100"):
+        _, found = run(CAST, [x] * 3, torch.float8_e5m2)
+    # Before 3.9 the PTX adds 0x80 to the float16's bits, and keeps the top byte.
+    assert found[:2].tolist() == ([1, 57344] if triton.__version__ >= "3.9" else [1.25, math.inf])
 
 
 def test_a_product_is_fused_through_a_broadcast(gpu, run):

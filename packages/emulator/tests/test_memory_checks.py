@@ -199,7 +199,6 @@ def into_zeros(x):
         lambda x: torch.zeros_like(x).index_copy_(0, torch.arange(8, device="cuda"), x[8:]),
         lambda x: x[4:].half(),
         lambda x: x[4:].bfloat16().double(),
-        lambda x: x[4:].long(),
     ],
 )
 def test_what_nothing_wrote_is_followed_through_torchs_copies(gpu, copy):
@@ -209,6 +208,12 @@ def test_what_nothing_wrote_is_followed_through_torchs_copies(gpu, copy):
         copied = copy(written)
         copy_rows[(1,)](copied, torch.empty_like(copied), 0, 0, 8)
         assert kinds(gpu) == expected
+
+
+def test_an_integer_that_equals_the_poison_is_converted_like_any_other(gpu):
+    x = torch.empty(4, dtype=torch.int32, device="cuda")
+    x[0] = 0x7FF57FF5
+    assert (x.long()[0].item(), x.double()[0].item()) == (0x7FF57FF5, 0x7FF57FF5)
 
 
 def test_adding_atomically_to_an_empty_tensor_is_a_hazard_and_shows_as_nan(gpu):

@@ -157,11 +157,11 @@ def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, python, wri
         """,
     )
     (tmp_path / "compiler").chmod(0o755)
-    code = "from opstrata.emulator._engine.build import *; print(built_machine().read_text())"
+    code = "from opstrata.emulator._engine.build import *; print(built_machine().read_bytes()[:5])"
     variables = {"CXX": str(tmp_path / "compiler"), "OPSTRATA_CACHE_DIR": str(tmp_path / "cache")}
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: python("-c", code, **variables), range(2)))
-    assert [(status, output.strip()) for status, output in results] == [(0, "whole")] * 2
+    assert [(status, output.strip()) for status, output in results] == [(0, "b'whole'")] * 2
     assert (tmp_path / "log").read_text() == "linked\n"
 
 

@@ -122,8 +122,9 @@ def test_the_largest_fractions_add_up(name, dtype, block, sign):
         assert_follows_rule(multiplied(a, b, start)[0], a, b, start, block, 25)
 
 
-def test_a_float16_accumulator_is_rounded_after_each_block(gpu):
-    a, b, start = operands(torch.float16)
+@pytest.mark.parametrize("scale", [2.0**-8, 1])
+def test_a_float16_accumulator_is_rounded_after_each_block(gpu, scale):
+    a, b, start = operands(torch.float16, scale=scale)
     assert_follows_rule(multiplied(a, b, start.half())[0], a, b, start.half(), 16, 25)
 
 

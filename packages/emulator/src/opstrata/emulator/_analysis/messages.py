@@ -24,6 +24,11 @@ _MESSAGES = {
         Kind.OUT_OF_BOUNDS,
         _OUTSIDE + ", in a part of its storage that seems unused",
     ),
+    "aligned_in_assembly": (
+        Kind.MISALIGNED,
+        "inline assembly makes an access at an address that is not a multiple of its whole size",
+    ),
+    "tma_corner": (Kind.OUT_OF_BOUNDS, "TMA cannot store a block that starts at a negative offset"),
     "tma_base": (Kind.MISALIGNED, "TMA needs the base of a tensor descriptor aligned to 16 bytes"),
     "tma_stride": (
         Kind.MISALIGNED,

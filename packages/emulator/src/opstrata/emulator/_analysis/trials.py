@@ -1,118 +1,121 @@
-"""What one config of an autotuner wrote, and putting memory back for the next."""
+"""What one config of an autotuner wrote, and hiding that from the next."""
 
-import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
-from opstrata.emulator._base.building import POISON
 from opstrata.emulator._engine.address_space import View
-from opstrata.emulator._engine.kernel import Kernel, WrittenPage
-from opstrata.emulator._lowering.program import Effect
+from opstrata.emulator._engine.kernel import Kernel
+from opstrata.emulator._engine.saved_pages import SavedPage, Writer, bytes_at, without_modes
 
 
 @dataclass(frozen=True)
 class Output:
-    """A tensor that a trial wrote.
-
-    Attributes:
-        is_updated: Whether the kernel reads it too.
-        holds_signals: Whether it is a lock, a counter or a flag.
-        pages: By address.
-    """
+    """A tensor that a trial wrote. `writers` says what it is called in each page, by address."""
 
     view: View
     element: str
-    is_updated: bool
     holds_signals: bool
-    pages: dict[int, WrittenPage] = field(default_factory=dict)
+    writers: dict[int, Writer] = field(default_factory=dict)
 
 
 class Trial:
     """One run of one config.
 
     Attributes:
+        kernel: None if it was not launched, as when it does not fit.
         inputs: Each tensor that it only read, with its element.
         outputs: By the tensor's name and address.
+        pages: By address.
     """
 
     def __init__(self) -> None:
         self.kernel: Kernel | None = None
         self.inputs: list[tuple[View, str]] = []
         self.outputs: dict[tuple[str | None, int], Output] = {}
-        self._storages: object = None
+        self.pages: dict[int, SavedPage] = {}
 
     def add_launch(
         self,
         kernel: Kernel,
         arguments: Sequence[int | View],
         views: Sequence[View],
-        pages: Sequence[WrittenPage],
-        storages: object,
+        pages: Sequence[SavedPage],
     ) -> None:
-        """`views` are those that the pages name, and `storages` keeps their memory."""
-        self.kernel, self._storages = kernel, storages
-        read, signals = [], []
+        """`views` are those that the pages name."""
+        self.kernel, self.pages = kernel, {page.address: page for page in pages}
+        signals = []
         for number, view in enumerate(arguments):
             if isinstance(view, int) or (use := kernel.uses.get(number)) is None:
                 continue
             if use.holds_signals:
                 signals.append(view)
-            if any(each.effect != Effect.STORE for each in use.instructions):
-                read.append(view)
             if not use.is_written:
-                self.inputs += [(view, each) for each in {i.element for i in use.instructions}]
+                elements = {load.element for load in use.instructions}
+                self.inputs += [(view, element) for element in elements]
         for page in pages:
-            view = views[page.view]
-            key = view.name, view.tensor.address
-            if key not in self.outputs:
-                is_updated = view not in arguments or any(_overlap(view, each) for each in read)
-                element = kernel.instructions[page.instruction].element
-                self.outputs[key] = Output(view, element, is_updated, view in signals)
-            self.outputs[key].pages[page.address] = page
+            for writer in page.writers:
+                view, store = views[writer.view], kernel.instructions[writer.instruction]
+                output = Output(view, store.element, view in signals)
+                output = self.outputs.setdefault((view.name, view.tensor.address), output)
+                output.writers[page.address] = writer
 
-    def undo(self) -> None:
-        """Put back what it overwrote, unless a hook has been there since.
-
-        What it updates stays updated, as on a GPU, which is what shows a missing `restore_value`.
-        """
-        updated = self._pages(only_updated=True)
-        for address, page in self._pages().items():
-            if ctypes.string_at(address, len(page.after)) == page.after:
-                contents = _unwritten_again(page) if address in updated else page.before
-                ctypes.memmove(address, contents, len(contents))
-
-    def follows_on_from(self, earlier: "Trial") -> bool:
-        """Whether it started from that one's updates, so that their results cannot be compared."""
-        own = self._pages(only_updated=True)
-        for address, page in earlier._pages(only_updated=True).items():
-            if address in own and page.before != own[address].before == _unwritten_again(page):
+    def had_other_inputs_than(self, other: "Trial") -> bool:
+        """As happens where a kernel updates a tensor in place, and nothing restores that."""
+        for address in self.pages.keys() & other.pages.keys():
+            ours, theirs = self.pages[address], other.pages[address]
+            both_read = ours.was_read_first() & theirs.was_read_first()
+            if (both_read & (ours.before != theirs.before)).any():
                 return True
         return False
 
-    def _pages(self, only_updated: bool = False) -> dict[int, WrittenPage]:
-        outputs = [each for each in self.outputs.values() if each.is_updated or not only_updated]
-        return {address: page for each in outputs for address, page in each.pages.items()}
+
+class Leftovers:
+    """What the trials so far have stored over bytes that they had not read.
+
+    Each trial runs without those, or a config that leaves some out would seem right. Between trials
+    memory is as on a GPU, which shows a missing `restore_value` or `reset_to_zero`.
+    """
+
+    def __init__(self) -> None:
+        self._masks: dict[int, torch.Tensor] = {}
+        self._originals: dict[int, torch.Tensor] = {}
+
+    @contextmanager
+    def hidden_from(self, trial: Trial) -> Iterator[None]:
+        """The trial runs within the block, with its hooks."""
+        with without_modes():
+            left = {at: bytes_at(at, len(mask)).clone() for at, mask in self._masks.items()}
+            for address, mask in self._masks.items():
+                _put(address, mask, self._originals[address])
+        try:
+            yield
+        finally:
+            with without_modes():
+                for address, mask in self._masks.items():
+                    page = trial.pages.get(address)
+                    _put(
+                        address, mask if page is None else mask & ~page.was_written(), left[address]
+                    )
+                for page in trial.pages.values():
+                    self._add(page)
+
+    def _add(self, page: SavedPage) -> None:
+        if not page.writers:
+            return
+        # Padding stays unwritten, or the next launch would be taken to overwrite data there.
+        _put(page.address, page.is_written_padding(), page.before)
+        mask, original = page.was_written() & ~page.was_read_first(), page.before
+        if (known := self._masks.get(page.address)) is not None:
+            mask, original = (
+                mask | known,
+                torch.where(known, self._originals[page.address], original),
+            )
+        self._masks[page.address], self._originals[page.address] = mask, original
 
 
-def as_tensor(contents: bytes | bytearray, dtype: torch.dtype) -> torch.Tensor:
-    """Its whole elements, on the host."""
-    return torch.frombuffer(bytearray(contents), dtype=dtype, count=len(contents) // dtype.itemsize)
-
-
-def _unwritten_again(page: WrittenPage) -> bytes:
-    """Its bytes after the launch, but with the poison that it had before."""
-    if POISON.to_bytes(2, "little") not in page.before:
-        return page.after
-    before, after = as_tensor(page.before, torch.int16), as_tensor(page.after, torch.int16)
-    is_poison = before == POISON
-    is_poison &= is_poison.roll(1) | is_poison.roll(-1)  # One alone may be half of a number.
-    result = torch.where(is_poison, before, after)
-    return ctypes.string_at(result.data_ptr(), result.nbytes) + page.after[result.nbytes :]
-
-
-def _overlap(one: View, other: View) -> bool:
-    begin, end = one.tensor.hull
-    other_begin, other_end = other.tensor.hull
-    return begin < other_end and other_begin < end
+def _put(address: int, mask: torch.Tensor, values: torch.Tensor) -> None:
+    memory = bytes_at(address, len(mask))
+    torch.where(mask, values, memory, out=memory)

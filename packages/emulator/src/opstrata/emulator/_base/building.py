@@ -14,7 +14,7 @@ from pathlib import Path
 from opstrata.emulator._base.cache import cache_folder
 
 # What new GPU memory holds. The device writes it, and the machine looks for it.
-POISON = 0x7FF5
+_POISON = "-DOPSTRATA_POISON=0x7FF5"
 # The headers that both include.
 _SHARED = Path(__file__).with_name("native")
 
@@ -65,7 +65,7 @@ class NativeLibrary:
             "-fPIC",
             "-fvisibility=hidden",
             *includes,
-            f"-DOPSTRATA_POISON={POISON}",
+            _POISON,
         )
         # The largest first, so that the cores finish together.
         sources = sorted(self.folder.rglob("*.cpp"), key=lambda source: -source.stat().st_size)

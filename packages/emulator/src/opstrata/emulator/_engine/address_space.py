@@ -37,12 +37,6 @@ class Extent(NamedTuple):
     def whole(cls, allocation: Allocation) -> "Extent":
         return cls(allocation.address, 1, (allocation.size,), (1,))
 
-    @property
-    def hull(self) -> tuple[int, int]:
-        """Its first address, and the one after its last."""
-        span = 0 if 0 in self.shape else _layout(self.itemsize, self.shape, self.strides)[0]
-        return self.address, self.address + span
-
     def encode(self, allocation: Allocation) -> list[int]:
         span, run, steps = _layout(self.itemsize, self.shape, self.strides)
         # A storage can be resized under its tensors.

@@ -79,7 +79,9 @@ class Progress(ctypes.Structure):
 
 
 MeetingVisitor = ctypes.CFUNCTYPE(None, *[c_int64] * 5, POINTER(c_int64), c_int64)
-PageVisitor = ctypes.CFUNCTYPE(None, c_int64, c_int64, c_int64, c_void_p, c_int64)
+PageVisitor = ctypes.CFUNCTYPE(
+    None, c_int64, c_int64, c_void_p, c_void_p, POINTER(c_int64), c_int64
+)
 
 # Each function's result, and then its parameters.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {

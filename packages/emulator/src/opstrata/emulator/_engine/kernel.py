@@ -1,6 +1,5 @@
 """A kernel that is ready for the machine, and one run of it."""
 
-import ctypes
 import functools
 import math
 import weakref
@@ -13,6 +12,7 @@ from opstrata.emulator._engine import binding
 from opstrata.emulator._engine.address_space import AddressSpace
 from opstrata.emulator._engine.binding import Progress, RawFinding, Settings, Status
 from opstrata.emulator._engine.printing import print_lanes
+from opstrata.emulator._engine.saved_pages import SavedPage, saved_pages
 from opstrata.emulator._engine.stores import StoreLog
 from opstrata.emulator._ir.locations import Locations, SourceLine
 from opstrata.emulator._lowering.encoding import encode
@@ -39,17 +39,6 @@ class Meeting:
     lanes: tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
-class WrittenPage:
-    """Some bytes around what a launch wrote through one view, first by `instruction`."""
-
-    view: int
-    address: int
-    instruction: int
-    before: bytes
-    after: bytes
-
-
 @dataclass
 class Outcome:
     """What a run found. If it faulted, the fault is the last of the findings."""
@@ -59,7 +48,7 @@ class Outcome:
     bytes_moved: int
     stores: StoreLog
     meetings: list[Meeting] = field(default_factory=list)
-    pages: list[WrittenPage] = field(default_factory=list)  # Only with `saves_pages`.
+    pages: list[SavedPage] = field(default_factory=list)  # Only with `saves_pages`.
 
 
 class Kernel:
@@ -124,7 +113,7 @@ class Kernel:
                 on_footprint(machine.footprint_of(launch))
             outcome = _outcome(launch, progress)
             if settings.saves_pages:
-                outcome.pages = _written_pages(launch)
+                outcome.pages = saved_pages(launch)
             return outcome
         finally:
             machine.destroy_launch(launch)
@@ -150,14 +139,3 @@ def _outcome(launch: int, progress: Progress) -> Outcome:
     if progress.meeting_count:
         binding.machine().visit_meetings(launch, binding.MeetingVisitor(add_meeting))
     return outcome
-
-
-def _written_pages(launch: int) -> list[WrittenPage]:
-    pages = []
-
-    def add_page(view: int, address: int, instruction: int, saved: int, size: int) -> None:
-        before, after = ctypes.string_at(saved, size), ctypes.string_at(address, size)
-        pages.append(WrittenPage(view, address, instruction, before, after))
-
-    binding.machine().visit_saved_pages(launch, binding.PageVisitor(add_page))
-    return pages

@@ -6,6 +6,7 @@ from opstrata.emulator._ir.types import FLOAT8, Type
 from opstrata.emulator._lowering.target import Target
 
 _LEAST_EXPONENTS = {"f16": -14, "f8E5M2": -14, "f8E4M3FN": -6}
+SHORT_SUM_BITS = 13
 _FP8_DEPTH = 32  # Of one instruction.
 
 
@@ -31,9 +32,9 @@ def tensor_core(target: Target, a: str, b: str, result: Type, imprecise_depth: i
     if a == "f32":
         block //= 2
     elif a in FLOAT8 and uses_wgmma_for_fp8(target, result, imprecise_depth):
-        block, aligned_bits, sum_bits = 32, 13, 13
+        block, aligned_bits, sum_bits = 32, SHORT_SUM_BITS, SHORT_SUM_BITS
     elif a in FLOAT8 and target.arch == 89:
-        block, aligned_bits, sum_bits = 16, 13, 13
+        block, aligned_bits, sum_bits = 16, SHORT_SUM_BITS, SHORT_SUM_BITS
     elif a in FLOAT8 and (target.is_nvidia_from(120) or _uses_tcgen05(target, result)):
         block = 32
     elif a in FLOAT8:  # Triton widens them for `mma.sync`.

@@ -1,5 +1,6 @@
 """Walk a kernel's IR, and hand each operation to its rule."""
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ RULES: dict[str, Rule] = {}
 # The operations that treat each lane alike, and so can be given operands of any shape.
 LANEWISE: set[str] = set()
 
+_FORMATS = {"f16": "<e", "f32": "<f", "f64": "<d"}  # MLIR prints some floats as their bits.
 _HINTS = {
     "tt.divisibility": "multiple_of",
     "tt.contiguity": "max_contiguous",
@@ -71,12 +73,16 @@ class Translator(Builder):
         return results
 
     def number_in(self, name: str) -> float | None:
-        """The number in each lane of this value, if it is a constant that is printed as one."""
+        """The number in each lane of this value, if it is a constant."""
         definition = self.definitions.get(name)
         if definition is None or definition.name != "arith.constant":
             return None
+        text = definition.attributes["value"].removeprefix("dense<").removesuffix(">")
+        if text.startswith("0x") and definition.type.element in _FORMATS:
+            data = int(text, 16).to_bytes(definition.type.width, "little")
+            return float(struct.unpack(_FORMATS[definition.type.element], data)[0])
         try:
-            return float(definition.attributes["value"].removeprefix("dense<").removesuffix(">"))
+            return float(text)
         except ValueError:
             return None
 

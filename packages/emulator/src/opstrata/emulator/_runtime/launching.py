@@ -63,6 +63,8 @@ class PreparedLaunch:
             return
         session.record_launch(launch)
         if min(launch.grid) <= 0:
+            if trial is not None:
+                trial.add_launch(kernel, self._arguments, [], [])
             return
         settings, memory = self._prepared_for(session)
         settings.saves_pages = trial is not None
@@ -72,7 +74,7 @@ class PreparedLaunch:
             raise OverBudget
         outcome = self._run_in_order(session, settings, memory)
         if trial is not None:
-            trial.add_launch(kernel, self._arguments, memory.views, outcome.pages, storages_used)
+            trial.add_launch(kernel, self._arguments, memory.views, outcome.pages)
         if probe.keeps_runs:
             session.runs.append(KernelRun(kernel, outcome.stores, storages_used))
         session.bytes_requested += outcome.bytes_requested

@@ -60,7 +60,7 @@ def compiler_patches(triton: Triton) -> list[Patch]:
         return _release_key(triton) if is_emulating() else str(triton_key())
 
     def get_own_cache_manager(key: str) -> Any:
-        return own_cache(triton, key) if is_emulating() else get_cache_manager(key)
+        return get_cache_manager(key) if current_session() is None else own_cache(triton, key)
 
     return [
         (triton.compiler, "make_backend", make_emulated_backend),
@@ -110,7 +110,7 @@ def _without_descriptors(triton: Triton, stage: Any, module: Any, metadata: dict
         metadata["has_descriptors"] = True
         metadata["descriptors_made"] = module.str_nodebug().count("tt.make_tensor_descriptor ")
         if metadata["target"].backend == "cuda" and metadata["target"].arch >= 90:
-            add_checks_of_tma(triton, module)
+            add_checks_of_tma(triton, module, metadata["target"].arch)
         triton.run_pass(passes.ttir.add_rewrite_tensor_descriptor_to_pointer, module)
     return stage(module, metadata)
 

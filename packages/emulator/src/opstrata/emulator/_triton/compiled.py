@@ -147,9 +147,11 @@ class EmulatedKernel:
             return None
         threads = facts.num_warps * facts.target.warp_size
         has_tensor_memory = facts.target.backend == "cuda" and 100 <= facts.target.arch < 120
-        return on_chip_bound(
+        bound = on_chip_bound(
             module, threads, facts.num_stages, facts.has_descriptors, has_tensor_memory
         )
+        asked_for = getattr(facts, "min_shared_mem", None) or 0
+        return bound._replace(shared_bytes=max(bound.shared_bytes, asked_for))
 
     def _on_chip_memory(self) -> OnChip:
         if self._source is None:

@@ -1,4 +1,4 @@
-"""Keep emulated builds out of the user's cache, be it a folder or a server."""
+"""Keep what is built under the emulator out of the user's cache, be it a folder or a server."""
 
 import functools
 import json

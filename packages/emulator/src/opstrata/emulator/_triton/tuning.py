@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from opstrata.emulator._analysis.agreement import Disagreement, disagreements
-from opstrata.emulator._analysis.trials import Trial
+from opstrata.emulator._analysis.trials import Leftovers, Trial
 from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._base.patching import Patch, patched
+from opstrata.emulator._engine.saved_pages import without_modes
 from opstrata.emulator._runtime.session import Session, current_session
 from opstrata.emulator._triton.package import Triton
 
@@ -23,7 +22,7 @@ class _Tuning:
 
     has_chosen: bool = False
     first: tuple[Any, Trial] | None = None
-    latest: Trial = field(default_factory=Trial)
+    leftovers: Leftovers = field(default_factory=Leftovers)
 
 
 class _Thread(threading.local):
@@ -62,10 +61,10 @@ def tuning_patches(triton: Triton) -> list[Patch]:
             tuning.has_chosen = True
             return _CHOSEN
         trial = Trial()
-        with patched([(_thread, "trial", trial)]):
+        with tuning.leftovers.hidden_from(trial), patched([(_thread, "trial", trial)]):
             times = real_bench(tuner, *args, config=config, **meta)
         if trial.kernel is not None:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with without_modes():
                 _check(session, tuning, tuner, config, trial)
         return times
 
@@ -87,10 +86,8 @@ def _fits(triton: Triton, tuner: Any, args: Any, kwargs: dict[str, Any], config:
 
 
 def _check(session: Session, tuning: _Tuning, tuner: Any, config: Any, trial: Trial) -> None:
-    """Hold the config to the first one, and leave memory ready for the next."""
-    trial.undo()
-    earlier, tuning.latest = tuning.latest, trial
-    if tuning.first is None or trial.follows_on_from(earlier):
+    """Hold the config to the first one."""
+    if tuning.first is None or trial.had_other_inputs_than(tuning.first[1]):
         tuning.first = config, trial
         return
     first_config, first = tuning.first

@@ -199,13 +199,15 @@ void visit_meetings(const Launch* launch, MeetingVisitor visit) {
   }
 }
 
-// Calls `visit` with each page's view, address and first instruction, and its bytes as they were.
-using PageVisitor = void (*)(Index, Address, Index, const Byte*, Index);
+// Calls `visit` with each page's address and size, its bytes as they were, its marks and its
+// writers.
+using PageVisitor = void (*)(Address, Index, const Byte*, const Byte*, const SavedPages::Writer*,
+                             Index);
 
 void visit_saved_pages(const Launch* launch, PageVisitor visit) {
   for (const auto& [address, page] : launch->saved.pages) {
-    for (const auto& [view, instruction] : page.writers)
-      visit(view, address, instruction, page.before.data(), page.before.size());
+    visit(address, page.before.size(), page.before.data(), page.marks.data(), page.writers.data(),
+          page.writers.size());
   }
 }
 

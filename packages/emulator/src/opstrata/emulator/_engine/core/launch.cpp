@@ -132,7 +132,7 @@ Index Launch::program_id(const Program& program, Index axis) const {
 }
 
 void Launch::log_store(const Instruction& instruction, const Run& run) {
-  if (settings.saves_pages) saved.save(instruction, run);
+  if (settings.saves_pages) saved.note_write(instruction, run);
   if (!settings.logs_stores) return;
   const Address end = run.address + run.bytes();
   if (!stores.empty()) {

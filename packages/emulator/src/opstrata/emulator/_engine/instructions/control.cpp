@@ -68,9 +68,15 @@ void define_control() {
   define("jump", [](Program& program, const Instruction& i) { program.next = i.options[0]; });
   define("finish", [](Program& program, const Instruction&) { program.state = State::kFinished; });
   define("print", [](Program& program, const Instruction&) { program.state = State::kPrinting; });
-  define("assert", [](Program& program, const Instruction& i) { require(program, i, "assert"); });
-  define("assume", [](Program& program, const Instruction& i) { require(program, i, "assume"); });
-  define("tma_base", [](Program& each, const Instruction& i) { require(each, i, "tma_base"); });
-  define("tma_stride", [](Program& each, const Instruction& i) { require(each, i, "tma_stride"); });
-  define("tma_offset", [](Program& each, const Instruction& i) { require(each, i, "tma_offset"); });
+  // Each is a fault, with its name as the code, unless its input is true in every lane.
+#define REQUIREMENT(code) \
+  define(code, [](Program& program, const Instruction& i) { require(program, i, code); })
+  REQUIREMENT("assert");
+  REQUIREMENT("assume");
+  REQUIREMENT("aligned_in_assembly");
+  REQUIREMENT("tma_base");
+  REQUIREMENT("tma_stride");
+  REQUIREMENT("tma_offset");
+  REQUIREMENT("tma_corner");
+#undef REQUIREMENT
 }

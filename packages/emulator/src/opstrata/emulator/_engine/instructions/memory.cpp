@@ -134,6 +134,7 @@ void load(Program& program, const Instruction& instruction) {
         std::memcpy(out + run.lane, bytes_at(run.address), run.bytes());
       }
       launch.touches.note(program, run, mode);
+      if (launch.settings.saves_pages && allocation.is_written) launch.saved.note_read(run);
       was_poisoned |= allocation.was_poisoned;
       if (launch.settings.counts_bytes) runs.push_back(run);
     });
@@ -217,6 +218,7 @@ void atomic(Program& program, const Instruction& instruction) {
     if (options.acquires) acquire(program, run, options.acquires);
     launch.touches.note(program, run, Mode::kAtomic);
     launch.traffic.write(2 * run.bytes());
+    if (launch.settings.saves_pages) launch.saved.note_read(run);
     launch.log_store(instruction, run);
     bool changes = false;
     for (Index i = 0; i < run.lanes; ++i) {

@@ -2,6 +2,10 @@
 // same bits faster, and declines a tile whose numbers are too large or too small for it.
 #include "instructions/tensor_cores.h"
 
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+
 #include <cfenv>
 #include <span>
 
@@ -116,88 +120,134 @@ Range range_of_products(const Tile& tile, int rows) {
   return products;
 }
 
-// Needs the host to round toward zero. Gives false, and leaves `sums` alone, if it declines.
-template <int rows, int block>
-bool add_tile_in_integers(const TensorCore& core, const Tile& tile, float* sums, Index row_stride) {
+#if defined(__F16C__)
+constexpr bool kRoundsToFloat16 = true;
+
+Floats rounded_to_float16(Floats values) {
+  for (Index lane = 0; lane < kLanes; lane += 4) {
+    float* four = reinterpret_cast<float*>(&values) + lane;
+    _mm_storeu_ps(four, _mm_cvtph_ps(_mm_cvtps_ph(_mm_loadu_ps(four), _MM_FROUND_TO_NEAREST_INT)));
+  }
+  return values;
+}
+#else
+constexpr bool kRoundsToFloat16 = false;
+
+Floats rounded_to_float16(Floats values) { return values; }
+#endif
+
+// One vector of accumulators. Within a block, its terms are whole numbers of one unit. It needs the
+// host to round toward zero.
+template <int block, bool is_float16>
+struct Accumulator {
+  static constexpr int kField = 0xFF << 23;  // Here, exponents lie where a float32 has them.
+  // A product is under 4 << 25 units. So 16 more of them either take a total that is within this
+  // limit to one that is right, or wrap round to one that is beyond it.
+  static constexpr std::uint32_t kMostTotal = (block > 16 ? 32 : 61) << 25;
+
+  Floats value, scale;
+  Ints top;
+  Words total;
+
+  [[gnu::always_inline]] void start_block(Ints top_of_products, int aligned_bits) {
+    Ints own = Ints(value) & kField;
+    if (is_float16) own = value != 0 ? larger(own, Ints{} + ((kBias - 14) << 23)) : own;
+    top = larger(top_of_products, own);
+    scale = Floats((std::uint32_t(2 * kBias + aligned_bits) << 23) - Words(top));
+    total = Words(__builtin_convertvector(value * scale, Ints));
+  }
+
+  [[gnu::always_inline]] void add(Floats products) {
+    total += Words(__builtin_convertvector(products * scale, Ints));
+  }
+
+  [[gnu::always_inline]] void end_block(const TensorCore& core) {
+    const Floats unit = Floats(top - (int(core.aligned_bits) << 23));
+    const Floats cut = __builtin_convertvector(Ints(total), Floats);
+    if (is_float16) {  // A last bit for whatever was cut keeps the second rounding right.
+      const Ints is_inexact = __builtin_convertvector(cut, Ints) != Ints(total);
+      value = rounded_to_float16(Floats(Ints(cut) | (is_inexact & 1)) * unit);
+    } else {
+      value = cut * unit;
+      if (block >= 16) value = Floats(Words(value) & ~0u << (23 - core.sum_bits));
+    }
+  }
+};
+
+// The largest exponent among a block's products, for each half of the strip.
+template <int block>
+[[gnu::always_inline]] inline std::pair<Ints, Ints> tops_of_products(const Tile& tile, Index row,
+                                                                     Index first) {
+  Shorts pairs = Shorts(Words{} + pair_of(kLeast, kLeast));
+  for (Index k = first; k < first + block; ++k) {
+    const Shorts of_a = Shorts(Words{} + tile.a_exponents[row * tile.depth + k]);
+    pairs = larger(pairs, of_a + reinterpret_cast<const Shorts*>(tile.b_exponents)[k]);
+  }
+  return {Ints(Words(pairs) << (23 - kShift)), Ints(Words(pairs) >> (16 + kShift) << 23)};
+}
+
+// Gives false, and leaves `sums` alone, if it declines.
+template <int rows, int block, bool is_float16>
+bool add_tile_in_integers(const TensorCore core, const Tile& tile, float* sums, Index row_stride) {
   const Range products = range_of_products(tile, rows);
   if (products.highest > kMost) return false;
-  // A product takes 27 bits, so 16 of them can just wrap round, and then they land beyond this.
-  constexpr int kRun = std::min(block, 16);
-  constexpr std::uint32_t kMostTotal = (block > kRun ? 32 : 61) << 25;
-  constexpr int kField = 0xFF << 23;  // From here on, exponents lie where a float32 has them.
-  const int bits = core.aligned_bits << 23;
-  const std::uint32_t kept = ~0u << (23 - core.sum_bits);
-
-  Floats running[rows][2];
-  Ints is_declined{}, lowest = Ints{} + kField;
+  using Sum = Accumulator<block, is_float16>;
+  constexpr int kCount = 2 * rows, kRun = std::min(block, 16);
+  const auto place = [&](int n) {
+    return reinterpret_cast<Floats*>(sums + n / 2 * row_stride) + n % 2;
+  };
+  Sum running[kCount];
+  Ints is_declined{}, lowest = Ints{} + Sum::kField;
   Words widest{};
-  for (int i = 0; i < rows; ++i) {
-    for (int j = 0; j < 2; ++j) {
-      running[i][j] = reinterpret_cast<const Floats*>(sums + i * row_stride)[j];
-      const Ints size = Ints(running[i][j]) & 0x7FFFFFFF;
-      is_declined |= (size > kMost << 23) | ((size > 0) & (size < kLeastSafe << 23));
-    }
+  for (int n = 0; n < kCount; ++n) {
+    running[n].value = *place(n);
+    const Ints size = Ints(running[n].value) & 0x7FFFFFFF;
+    is_declined |= (size > kMost << 23) | ((size > 0) & (size < kLeastSafe << 23));
   }
   for (Index first = 0; first < tile.depth; first += block) {
-    const float* a = tile.a + first;
-    const Floats* b = reinterpret_cast<const Floats*>(tile.b) + 2 * first;
-    const Shorts* of_b = reinterpret_cast<const Shorts*>(tile.b_exponents) + first;
-    Ints tops[rows][2];
-    Floats scales[rows][2];
-    Words totals[rows][2];
     for (int i = 0; i < rows; ++i) {
-      const std::uint32_t* of_a = tile.a_exponents + i * tile.depth + first;
-      Shorts pairs = Shorts(Words{} + pair_of(kLeast, kLeast));
-      for (int k = 0; k < block; ++k) pairs = larger(pairs, Shorts(Words{} + of_a[k]) + of_b[k]);
-      const Words of_products[] = {Words(pairs) << (23 - kShift), Words(pairs) >> (16 + kShift)
-                                                                                      << 23};
-      for (int j = 0; j < 2; ++j) {
-        tops[i][j] = larger(Ints(of_products[j]), Ints(running[i][j]) & kField);
-        lowest = tops[i][j] < lowest ? tops[i][j] : lowest;
-        scales[i][j] = Floats(std::uint32_t{2 * kBias << 23} + bits - Words(tops[i][j]));
-        totals[i][j] = Words(__builtin_convertvector(running[i][j] * scales[i][j], Ints));
-      }
+      const auto [left, right] = tops_of_products<block>(tile, i, first);
+      running[2 * i].start_block(left, core.aligned_bits);
+      running[2 * i + 1].start_block(right, core.aligned_bits);
     }
-    for (int run = 0; run < block; run += kRun) {
+    for (Index run = first; run < first + block; run += kRun) {
 #pragma GCC unroll 1
-      for (int k = run; k < run + kRun; ++k) {
-        for (int i = 0; i < rows; ++i) {
-          for (int j = 0; j < 2; ++j) {
-            const Floats product = a[i * tile.depth + k] * b[2 * k + j];
-            totals[i][j] += Words(__builtin_convertvector(product * scales[i][j], Ints));
-          }
-        }
+      for (Index k = run; k < run + kRun; ++k) {
+        const Floats* b = reinterpret_cast<const Floats*>(tile.b) + 2 * k;
+        for (int n = 0; n < kCount; ++n) running[n].add(tile.a[n / 2 * tile.depth + k] * b[n % 2]);
       }
-      for (int i = 0; i < rows && block >= 16; ++i) {
-        for (const Words total : totals[i]) widest = larger(widest, total + kMostTotal);
-      }
+      for (int n = 0; n < kCount && block >= 16; ++n)
+        widest = larger(widest, running[n].total + Sum::kMostTotal);
     }
-    for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < 2; ++j) {
-        const Floats unit = Floats(tops[i][j] - bits);
-        const Floats sum = __builtin_convertvector(Ints(totals[i][j]), Floats) * unit;
-        running[i][j] = block >= 16 ? Floats(Words(sum) & kept) : sum;
-      }
+    for (Sum& each : running) {
+      each.end_block(core);
+      lowest = each.top < lowest ? each.top : lowest;
+      if (is_float16) is_declined |= (Ints(each.value) & Sum::kField) == Sum::kField;
     }
   }
-  is_declined |= widest > 2 * kMostTotal;
+  is_declined |= widest > 2 * Sum::kMostTotal;
   // Otherwise only a block of zeros can have been that low.
   if (products.lowest < kLeastSafe) is_declined |= lowest == kLeast << 23;
   const Ints none{};
   if (std::memcmp(&is_declined, &none, sizeof(none))) return false;
-  for (int i = 0; i < rows; ++i) {
-    for (int j = 0; j < 2; ++j) reinterpret_cast<Floats*>(sums + i * row_stride)[j] = running[i][j];
-  }
+  for (int n = 0; n < kCount; ++n) *place(n) = running[n].value;
   return true;
+}
+
+template <int rows, int block>
+bool add_tile_in_blocks(const TensorCore& core, const Tile& tile, float* sums, Index row_stride) {
+  if (core.sum_bits != kFloat16Bits)
+    return add_tile_in_integers<rows, block, false>(core, tile, sums, row_stride);
+  return kRoundsToFloat16 && add_tile_in_integers<rows, block, true>(core, tile, sums, row_stride);
 }
 
 template <int rows>
 bool add_tile_quickly(const TensorCore& core, const Tile& tile, float* sums, Index row_stride) {
-  if (core.sum_bits == kFloat16Bits || tile.depth < core.block) return false;
-  if (core.block == 4) return add_tile_in_integers<rows, 4>(core, tile, sums, row_stride);
-  if (core.block == 8) return add_tile_in_integers<rows, 8>(core, tile, sums, row_stride);
-  if (core.block == 16) return add_tile_in_integers<rows, 16>(core, tile, sums, row_stride);
-  return core.block == 32 && add_tile_in_integers<rows, 32>(core, tile, sums, row_stride);
+  if (tile.depth < core.block) return false;
+  if (core.block == 4) return add_tile_in_blocks<rows, 4>(core, tile, sums, row_stride);
+  if (core.block == 8) return add_tile_in_blocks<rows, 8>(core, tile, sums, row_stride);
+  if (core.block == 16) return add_tile_in_blocks<rows, 16>(core, tile, sums, row_stride);
+  return core.block == 32 && add_tile_in_blocks<rows, 32>(core, tile, sums, row_stride);
 }
 
 template <int rows>

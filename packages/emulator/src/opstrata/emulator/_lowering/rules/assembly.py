@@ -18,6 +18,7 @@ from opstrata.emulator._lowering.rules.ptx.statements import run_statement
 from opstrata.emulator._lowering.translator import Translator, rule
 
 _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
+_DECLARATION = re.compile(r"\.reg(?: ?\.\w+)+ (.*)")
 
 
 @rule("tt.elementwise_inline_asm")
@@ -36,9 +37,7 @@ def _inline_assembly(to: Translator, operation: Operation, *operands: Value) -> 
 
     text = _COMMENT.sub("", operation.string("asm_string"))
     for statement in text.split(";"):
-        bare = " ".join(statement.split()).lstrip("{} ")
-        if bare and not bare.startswith(".reg") and not run_statement(registers, bare):
-            raise Unsupported(f"the emulator cannot run the inline assembly `{bare}`")
+        _run(registers, " ".join(statement.split()))
 
     results, numbers = [], iter(range(output_count))
     for type_ in operation.result_types:
@@ -47,6 +46,20 @@ def _inline_assembly(to: Translator, operation: Operation, *operands: Value) -> 
         padded = to.repack(to.stack(words), type_.shaped((threads * pack,)))
         results.append(to.strided(padded, [lanes], [1]))
     return results
+
+
+def _run(registers: Registers, statement: str) -> None:
+    """One statement, after any braces that open or close scopes."""
+    bare = statement.lstrip("{} ")
+    for brace in statement.removesuffix(bare).replace(" ", ""):
+        if brace == "{":
+            registers.open_scope()
+        else:
+            registers.close_scope()
+    if declaration := _DECLARATION.fullmatch(bare):
+        registers.declare(declaration[1])
+    elif bare and not run_statement(registers, bare):
+        raise Unsupported(f"the emulator cannot run the inline assembly `{bare}`")
 
 
 def _word_of(type_: Type, pack: int) -> tuple[str, int]:

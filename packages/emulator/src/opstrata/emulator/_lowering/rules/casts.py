@@ -24,7 +24,15 @@ def _convert_from_unsigned(to: Translator, operation: Operation, value: Value) -
 def _convert_float(to: Translator, operation: Operation, value: Value) -> Value:
     if operation.integer("rounding", default=-1) == _TOWARD_ZERO:
         return to.convert(value, operation.type.element, Rounding.TOWARD_ZERO)
+    if operation.type.element == "f8E5M2" and _has_rough_e5m2(to) and value.element != "bf16":
+        bits = to.convert(value, "f16", Rounding.TOWARD_ZERO).read_as("u16")
+        return to.convert(to.apply("ushr", to.apply("add", bits, 0x80), 8), "u8")
     return to.convert(value, operation.type.element)
+
+
+def _has_rough_e5m2(to: Translator) -> bool:
+    """With no instruction for it, older releases round a tie away from zero, and overflow."""
+    return not to.target.is_amd and not to.target.is_nvidia_from(89) and to.target.release < (3, 9)
 
 
 @rule("arith.bitcast", "tt.bitcast", lanewise=True)

@@ -6,7 +6,12 @@ from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.parser import Operation
 from opstrata.emulator._ir.types import FLOAT8
 from opstrata.emulator._lowering.program import Instruction, Value
-from opstrata.emulator._lowering.tensor_cores import TensorCore, tensor_core, uses_wgmma_for_fp8
+from opstrata.emulator._lowering.tensor_cores import (
+    SHORT_SUM_BITS,
+    TensorCore,
+    tensor_core,
+    uses_wgmma_for_fp8,
+)
 from opstrata.emulator._lowering.translator import Translator, rule
 
 # In Triton's InputPrecision. Its own pass has already split up tf32x3, bf16x3 and bf16x6.
@@ -42,6 +47,11 @@ def _tf32_of(to: Translator, dot: Operation, a: Value) -> int:
 def is_tf32_dot(instruction: Instruction) -> bool:
     """Whether it cuts its operands short. A part of a tf32x3 product does not count."""
     return instruction.opcode == "dot.f32" and instruction.options[4] == _CUT
+
+
+def has_short_sums(instruction: Instruction) -> bool:
+    """Whether it is a dot that keeps as few bits as Hopper's of fp8."""
+    return instruction.opcode == "dot.f32" and instruction.options[7] == SHORT_SUM_BITS
 
 
 def _multiply(

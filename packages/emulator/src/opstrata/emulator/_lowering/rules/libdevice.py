@@ -16,6 +16,9 @@ _PREFIX = re.compile(r"__(nv|ocml|ockl|triton_hip)_(fast_)?")
 _AMD_TYPE = re.compile(r"_[fu](16|32|64)$")
 _ROUNDED = re.compile(r"[fd]?(add|sub|mul|div|rcp|sqrt|rsqrt|ma)f?_(r[nzdu])")
 _CONVERSION = re.compile(r"(\w+)2(\w+)_(r[nzdu])")
+_IS_ONE_FTZ_INSTRUCTION = re.compile(
+    r"__nv_(f(add|sub|mul|div|rcp|sqrt|maf)_r.|float2u?(int|ll)_r.|fmaf|saturatef|fast_fdividef)"
+)
 _ELEMENTS = {
     "float": "f32",
     "double": "f64",
@@ -71,12 +74,16 @@ def _call(to: Translator, operation: Operation, *arguments: Value) -> Value:
         return as_libdevice(to, "exp2", to.apply("mul", *arguments, math.log2(math.e)))
     prefix = _PREFIX.match(symbol)
     result = None
+    if to.target.flushes_in_libdevice and _IS_ONE_FTZ_INSTRUCTION.fullmatch(symbol):
+        arguments = tuple(map(to.flushed, arguments))
     if prefix is not None:
         result = _result(to, _AMD_TYPE.sub("", symbol[prefix.end() :]), arguments)
     if result is None:
         raise Unsupported(f"the emulator does not have the external function {symbol}")
     if "_as_" in symbol:
         return result
+    if to.target.flushes_in_libdevice and _IS_ONE_FTZ_INSTRUCTION.fullmatch(symbol):
+        result = to.flushed(result)
     if result.element == "i1":
         result = result.unsigned()
     return to.convert(result, operation.type.element)

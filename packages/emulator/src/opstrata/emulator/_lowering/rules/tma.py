@@ -11,9 +11,12 @@ _STRIDE_BITS = 40
 def check_tma(to: Translator, symbol: str, operands: tuple[Value, ...]) -> None:
     if symbol == "tma_descriptor":
         _check_descriptor(to, *operands)
-        return
-    offset = to.apply("mul", *operands, int(symbol.removeprefix("tma_offset_")))
-    to.execute("tma_offset", None, _is_aligned(to, offset))
+    elif symbol == "tma_corner":
+        for offset in operands:
+            to.execute("tma_corner", None, to.apply("le", 0, offset))
+    else:
+        offset = to.apply("mul", *operands, int(symbol.removeprefix("tma_offset_")))
+        to.execute("tma_offset", None, _is_aligned(to, offset))
 
 
 def _check_descriptor(to: Translator, base: Value, *sizes_and_strides: Value) -> None:

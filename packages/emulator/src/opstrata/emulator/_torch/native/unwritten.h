@@ -27,9 +27,9 @@ inline std::pair<Tensor, Index> as_bits(const Tensor& tensor) {
   return {tensor.view(type), kEight >> (64 - 8 * size)};
 }
 
+// Any integer may be meant, so only in a float is it safe to put poison in place of a value.
 inline bool can_show_poison(const Tensor& tensor) {
-  return tensor.itemsize() >= (tensor.is_floating_point() ? 2 : 4) && !tensor.is_complex() &&
-         !tensor.is_neg();
+  return tensor.is_floating_point() && tensor.itemsize() >= 2 && !tensor.is_neg();
 }
 
 template <class T>
@@ -40,7 +40,7 @@ bool holds(const Tensor& dense, T wanted) {
   return found;
 }
 
-// After a copy to another dtype, which would make the poison an ordinary NaN or number.
+// After a copy to another dtype, which would make the poison an ordinary NaN.
 inline void keep_poison(const Tensor& target, const Tensor& source) {
   if (target.dtype() == source.dtype() || !can_show_poison(target) || !can_show_poison(source))
     return;

@@ -3,10 +3,7 @@
 from opstrata.emulator._ir.types import WIDTHS
 from opstrata.emulator._lowering.program import Order
 from opstrata.emulator._lowering.rules import memory
-from opstrata.emulator._lowering.rules.ptx.registers import (
-    ELEMENTS,
-    members,
-)
+from opstrata.emulator._lowering.rules.ptx.registers import ELEMENTS, Registers, members
 from opstrata.emulator._lowering.rules.ptx.statements import Statement, meaning
 from opstrata.emulator._lowering.translator import Translator
 
@@ -20,6 +17,7 @@ def _load(to: Translator, statement: Statement) -> None:
         polls = Order.STRONG
     registers, (targets, address) = statement.registers, statement.operands
     element = ELEMENTS[statement.types[0]]
+    _require_aligned(registers, address, len(members(targets)) * WIDTHS[element])
     for number, target in enumerate(members(targets)):
         pointers = registers.pointer(address, number * WIDTHS[element])
         type_ = pointers.type.of(element)
@@ -32,9 +30,19 @@ def _store(to: Translator, statement: Statement) -> None:
     releases = Order.STRONG if "release" in statement.modifiers else Order.WEAK
     registers, (address, sources) = statement.registers, statement.operands
     element = ELEMENTS[statement.types[0]]
+    _require_aligned(registers, address, len(members(sources)) * WIDTHS[element])
     for number, source in enumerate(members(sources)):
         pointers = registers.pointer(address, number * WIDTHS[element])
         memory.store(to, pointers, registers.read(source, element), registers.guard, releases)
+
+
+def _require_aligned(registers: Registers, address: str, size: int) -> None:
+    to, pointers = registers.to, registers.pointer(address)
+    numbers = to.compute("address_of", pointers.type.of("i64"), pointers)
+    is_sound = to.apply("eq", to.apply("and", numbers, size - 1), 0)
+    if registers.guard is not None:
+        is_sound = to.apply("or", is_sound, to.apply("xor", registers.guard, 1))
+    to.execute("aligned_in_assembly", None, is_sound)
 
 
 @meaning("bar barrier", "sync cta aligned")

@@ -3,9 +3,7 @@
 import math
 
 from opstrata.emulator._lowering.program import Value
-from opstrata.emulator._lowering.rules.ptx.registers import (
-    PAIRS,
-)
+from opstrata.emulator._lowering.rules.ptx.registers import PAIRS
 from opstrata.emulator._lowering.rules.ptx.statements import ROUNDS, Statement, meaning
 from opstrata.emulator._lowering.translator import Translator
 
@@ -102,13 +100,12 @@ _JOINS = {"and", "or", "xor"}
 
 @meaning("setp", "eq ne lt le gt ge equ neu ltu leu gtu geu num nan lo ls hi hs and or xor ftz")
 def _set_predicate(to: Translator, statement: Statement) -> Value:
-    (relation,), (a, b, *_) = statement.modifiers - _JOINS - {"ftz"}, statement.sources()
+    (relation,), (a, b) = statement.modifiers - _JOINS - {"ftz"}, statement.sources(2)
     if statement.types[0] in PAIRS:
         raise ValueError("a pair sets two predicates")
     result = _compare(to, _UNSIGNED.get(relation, relation), a, b)
     for join in statement.modifiers & _JOINS:
-        other = statement.registers.read(statement.operands[3], "u8")
-        result = to.apply(join, result, other.read_as("i1"))
+        result = to.apply(join, result, statement.registers.predicate(statement.operands[3]))
     return result
 
 
@@ -134,5 +131,4 @@ def _test(to: Translator, statement: Statement) -> Value:
 
 @meaning("selp")
 def _select(to: Translator, statement: Statement) -> Value:
-    if_true, if_false, _ = statement.sources()
-    return to.select(statement.registers.read(statement.operands[3], "u8"), if_true, if_false)
+    return to.select(statement.registers.predicate(statement.operands[3]), *statement.sources(2))

@@ -1,9 +1,7 @@
 """Counts, shifts and fields of bits."""
 
 from opstrata.emulator._lowering.program import Value
-from opstrata.emulator._lowering.rules.ptx.registers import (
-    integer,
-)
+from opstrata.emulator._lowering.rules.ptx.registers import integer
 from opstrata.emulator._lowering.rules.ptx.statements import Statement, meaning
 from opstrata.emulator._lowering.translator import Translator
 

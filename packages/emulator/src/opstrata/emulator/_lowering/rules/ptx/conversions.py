@@ -4,10 +4,7 @@ from opstrata.emulator._base.findings import Unsupported
 from opstrata.emulator._ir.types import WIDTHS, is_float
 from opstrata.emulator._lowering.program import Rounding, Value
 from opstrata.emulator._lowering.rules.libdevice import TO_WHOLE, convert_rounding
-from opstrata.emulator._lowering.rules.ptx.registers import (
-    ELEMENTS,
-    PAIRS,
-)
+from opstrata.emulator._lowering.rules.ptx.registers import ELEMENTS, PAIRS
 from opstrata.emulator._lowering.rules.ptx.statements import ROUNDS, Statement, meaning
 from opstrata.emulator._lowering.translator import Translator
 

@@ -16,6 +16,7 @@ ELEMENTS = {
 }
 # Types that hold two numbers, and the type of each.
 PAIRS = {
+    "f32x2": "f32",
     "f16x2": "f16",
     "bf16x2": "bf16",
     "e4m3x2": "f8E4M3FN",
@@ -37,6 +38,7 @@ class Registers:
         self.guard: Value | None = None
         self._shape = (threads,)
         self._held: dict[str, Value] = {}
+        self._shadowed: list[dict[str, Value]] = [{}]  # For each open scope.
 
     def read(self, operand: str, element: str) -> Value:
         """A register, a constant or a `{low, high}` list."""
@@ -46,13 +48,12 @@ class Registers:
             parts = [self.read(name, f"u{8 * type_.width // len(names)}") for name in names]
             return to.repack(to.stack(parts), type_)
         if re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,}", operand):
-            return to.bits(type_, int(operand[2:], 16))
+            own = type_.of("f32" if operand[1] in "fF" else "f64") if type_.is_float else type_
+            return to.convert(to.bits(own, int(operand[2:], 16)), element)
         if (number := integer(operand)) is not None:
             return to.constant(type_, number)
-        if re.fullmatch(r"-?\d+\.\d*([eE][-+]?\d+)?", operand):
+        if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", operand):
             return to.constant(type_, float(operand))
-        if operand.startswith("!"):
-            return to.apply("xor", self.read(operand[1:].strip(), element), 1)
         if operand in _SPECIAL_REGISTERS:
             return to.observe(_SPECIAL_REGISTERS[operand], type_)
         if operand not in self._held:
@@ -64,6 +65,26 @@ class Registers:
             held = to.compute("address_of", held.type.of("u64"), held)
         bits = held.read_as(f"u{8 * held.type.width}")
         return to.convert(bits, f"u{8 * type_.width}").read_as(element)
+
+    def predicate(self, operand: str) -> Value:
+        """A register or a constant, which may follow a "!"."""
+        value = self.read(operand.lstrip("! "), "u8")
+        return self.to.apply("eq" if operand.startswith("!") else "ne", value, 0)
+
+    def open_scope(self) -> None:
+        self._shadowed.append({})
+
+    def declare(self, names: str) -> None:
+        """Such as "a, b<2>". Until the scope closes, they hide any others of those names."""
+        for each in members(names):
+            stem, _, count = each.rstrip(">").partition("<")
+            for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
+                if name in self._held:
+                    self._shadowed[-1][name] = self._held.pop(name)
+
+    def close_scope(self) -> None:
+        if len(self._shadowed) > 1:
+            self._held.update(self._shadowed.pop())
 
     def write(self, operand: str, value: Value) -> None:
         if not operand.startswith("{"):
@@ -99,6 +120,8 @@ class Registers:
 
     def read_typed(self, operand: str, ptx_type: str) -> Value:
         """With a last axis of two for a type that is a pair."""
+        if ptx_type == "pred":
+            return self.predicate(operand).read_as("u8")
         if ptx_type not in PAIRS:
             return self.read(operand, ELEMENTS[ptx_type])
         to, element = self.to, PAIRS[ptx_type]

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 
 from opstrata.emulator._lowering.program import ROUNDINGS, Rounding, Value
 from opstrata.emulator._lowering.rules.libdevice import saturate
-from opstrata.emulator._lowering.rules.ptx.registers import (
-    ELEMENTS,
-    PAIRS,
-    Registers,
-)
+from opstrata.emulator._lowering.rules.ptx.registers import ELEMENTS, PAIRS, Registers
 from opstrata.emulator._lowering.translator import Translator
 
 _AMD_AS_PTX = {"v_mul_f32": "mul.f32", "v_add_f32": "add.f32", "v_mov_b32": "mov.b32"}
@@ -34,10 +30,10 @@ class Statement:
         modes = [ROUNDINGS[each[:2]] for each in self.modifiers if each[:2] in ROUNDINGS]
         return modes[0] if modes else Rounding.NEAREST_EVEN
 
-    def sources(self) -> list[Value]:
+    def sources(self, most: int | None = None) -> list[Value]:
         """The operands after the destination, in the last of the types."""
         read = self.registers.read_typed
-        return [self.flushed(read(operand, self.types[-1])) for operand in self.operands[1:]]
+        return [self.flushed(read(operand, self.types[-1])) for operand in self.operands[1:][:most]]
 
     def flushed(self, value: Value) -> Value:
         """With `.ftz`, a subnormal float32 is a zero of the same sign."""
@@ -63,7 +59,7 @@ def run_statement(registers: Registers, text: str) -> bool:
     """Lower one statement. False if the emulator does not know it, or one of its modifiers."""
     registers.guard = None
     if guarded := _GUARD.fullmatch(text):
-        registers.guard, text = registers.read(guarded[1], "u8").read_as("i1"), guarded[2]
+        registers.guard, text = registers.predicate(guarded[1]), guarded[2]
     mnemonic, _, rest = text.partition(" ")
     name, *suffixes = _AMD_AS_PTX.get(mnemonic, mnemonic).split(".")
     types = [suffix for suffix in suffixes if suffix in ELEMENTS or suffix in PAIRS]
