@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstrata import kernels
 from opstrata.core import Op
-from opstrata.emulator.internal import cross_compile, emulating, reporting
+from opstrata.emulator.internal import cross_compile, emulating, reporting, view_on_gpu
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
 from opstrata.verify._checks.one_call import check_call
-from opstrata.verify._lending import lent
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 ROW_WISE = [name for name, op in OPS.items() if "x" in op.signature.parameters]
@@ -29,6 +28,11 @@ WILD = [-1, -7, 10**6, 2**31, -(2**63), 2**32 + 1, 2**62 + 1]
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+def lent(arguments):
+    """The same memory, on the emulated GPU."""
+    return tree_map_only(torch.Tensor, lambda tensor: view_on_gpu(tensor, 0), arguments)
 
 
 def generator(name, dtype=torch.float32):
