@@ -24,6 +24,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -59,9 +60,10 @@ def interpret(name: str) -> tuple[float, torch.Tensor]:
 
 @contextmanager
 def interpreter_process() -> Iterator[Any]:
-    os.environ["TRITON_INTERPRET"] = "1"
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        del os.environ["TRITON_INTERPRET"]
+    # NumPy's idle threads would spin while the emulator is timed.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1", OPENBLAS_NUM_THREADS="1"):
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
         yield pool
 
 
@@ -193,7 +195,7 @@ def measure_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     given = parser.parse_args()
     torch.set_num_threads(1)
     compare_with_interpreter(given.rounds)
