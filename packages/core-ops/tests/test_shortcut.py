@@ -1,11 +1,11 @@
-"""Skipping the dispatcher must never show: each situation is compared with `torch.ops`."""
+"""Skipping the dispatcher must never show: each situation is compared with the plain call."""
 
 import gc
 import inspect
 import sys
-import textwrap
 import tracemalloc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opstrata.core import _codegen, op, register_custom_op
+from opstrata.core import direct_register_custom_op, op, register_custom_op
+from opstrata.core._torch import dispatch
 
 RAN = []
 
@@ -97,7 +98,7 @@ def seen_by_subclass(f, x, y):
 def seen_by_profiler(f, x, y):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         f(x, y)
-    return [event.name for event in profile.events() if event.name.startswith("shortcut")]
+    return [event.name for event in profile.events() if "cut::" in event.name]
 
 
 def targets(graph):
@@ -188,6 +189,7 @@ SITUATIONS = {
     "functionalize": lambda f, x, y: torch.func.functionalize(lambda x, y: f(x, y))(x, y),
     "subclass": seen_by_subclass,
     "fake tensors": on_fake_tensors,
+    "fake mode": under(lambda: FakeTensorMode(allow_non_fake_inputs=True)),
     "meta": twice(lambda x, y: (x.to("meta"), y.to("meta"))),
     "sparse": twice(lambda x, y: (x, y.to_sparse())),
     "gradient": gradient,
@@ -233,33 +235,91 @@ def outcome(situation, function):
 
 
 def dispatches(function, *args):
-    frames = []
-    sys.setprofile(lambda frame, *_: frames.append(frame.f_code.co_filename))
+    names = []
+    sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
     try:
         function(*args)
     finally:
         sys.setprofile(None)
-    return any(name.endswith("_ops.py") for name in frames)
+    return "_kernel" in names
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """The same ops with no shortcut, so that each call is that of `Caller` and the dispatcher."""
+    with mock.patch.object(dispatch, "SHORTCUT_AVAILABLE", False):
+        ops = {"selecting": op("plaincut::selecting")(selecting.reference)}
+        ops["selecting"].kernel("fast")(selecting.kernels["fast"].function)
+        for name, options in (("opaque", {"out_shape": 0}), ("inplace", {"mutates_args": ["x"]})):
+            body = globals()[name].__wrapped__
+            ops[name] = register_custom_op(body, op_name=f"plaincut::{name}", **options)
+        for function in ops.values():
+            assert dispatches(function, torch.ones(1), torch.ones(1))
+    return ops
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)
+@pytest.mark.parametrize("route", ["function", "overload", "packet"])
 @pytest.mark.parametrize("name", ["selecting", "opaque", "inplace"])
-def test_a_warm_shortcut_behaves_as_the_dispatcher_does(name, situation):
-    function, overload = globals()[name], getattr(torch.ops.shortcut, name).default
+def test_a_warm_shortcut_behaves_as_the_plain_call_does(plain, name, route, situation):
+    function, oracle = globals()[name], plain[name]
+    if route != "function":
+        function, oracle = getattr(torch.ops.shortcut, name), getattr(torch.ops.plaincut, name)
+    if route == "overload":
+        function, oracle = function.default, oracle.default
     x, y = torch.ones(2, 3), torch.ones(2, 3)
     for _ in range(70):  # Enough to regain a place in a full table.
         function(x, y)
     assert not dispatches(function, x, y)
 
-    def through_dispatcher(x, y, factor=2.0, count=1):
-        return overload(x, y, factor, count)
-
     found = outcome(SITUATIONS[situation], function)
-    assert found == outcome(SITUATIONS[situation], through_dispatcher)
+    expected = outcome(SITUATIONS[situation], oracle)
+    assert repr(found) == repr(expected).replace("plaincut", "shortcut")
     # Agreeing on an error proves little, so most situations must succeed.
     wrong_call = situation in ("int too large", "string for a float", "float for an int")
     if name == "selecting" and not wrong_call and "for a tensor" not in situation:
         assert not isinstance(found[0], type)
+
+
+def test_a_function_is_written_at_its_first_call(ns):
+    @register_custom_op(op_name=f"{ns}::clear", mutates_args=["x"])
+    def clear(x: Tensor, value: float = 0.0) -> None:
+        x.fill_(value)
+
+    assert clear.__code__.co_argcount == 0
+    assert str(inspect.signature(clear)).startswith("(x: torch.Tensor, value: float = 0.0)")
+    clear(torch.ones(1))
+    assert inspect.getsource(clear.__code__).startswith("def call(x, value=")
+
+
+def add_one(x: Tensor) -> Tensor:
+    return x + 1
+
+
+def test_a_second_overload_takes_its_packet_back_to_torch(ns):
+    def add(x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    direct_register_custom_op(f"{ns}::f", add_one)
+    packet, x = getattr(torch.ops, ns).f, torch.full([1], 5.0)
+    assert packet(x).item() == packet(x).item() == 6
+    direct_register_custom_op(f"{ns}::f.two", add)
+    assert (packet(x).item(), packet(x, x).item(), packet.two(x, x).item()) == (6, 10, 10)
+
+
+def test_a_graph_break_at_a_handle_runs_the_op_eagerly(ns):
+    direct_register_custom_op(f"{ns}::f", add_one, fake_impl=lambda x: x.new_empty(int(x[0])))
+    packet = getattr(torch.ops, ns).f
+    compiled = torch.compile(lambda x: packet(x * 2) * 3, backend="eager")
+    assert [compiled(torch.ones(1)).item() for _ in range(3)] == [9] * 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_still_knows_a_handle():
+    def program(x: Tensor):
+        return torch.ops.shortcut.opaque(x, x)
+
+    assert "shortcut::opaque" in str(torch.jit.script(program).graph)
 
 
 def test_optional_tensors_and_lists_take_the_shortcut_and_arrive_as_annotated(ns):
@@ -324,17 +384,11 @@ def test_repeated_tensors_ints_for_floats_and_many_layouts_take_the_shortcut(ns)
     assert not any(dispatches(f, *arguments) for arguments, _ in calls)
 
 
-def test_the_sample_in_the_code_generators_docstring_is_what_it_writes(ns):
-    @register_custom_op(op_name=f"{ns}::clear", mutates_args=["x"])
-    def clear(x: Tensor, value: float) -> None: ...
-
-    assert textwrap.indent(inspect.getsource(clear.__code__), "    ") in _codegen.__doc__
-
-
 PRIVATE = [
     "_C._dynamo.guards.TensorGuards",
     "_C._is_torch_function_mode_enabled",
     "autograd.profiler._is_profiler_enabled",
+    "_C._len_torch_dispatch_stack",
     "_C._dispatch_keys",
     "_C._dispatch_tls_local_include_set",
     "_C._dispatch_tls_local_exclude_set",
@@ -345,7 +399,8 @@ PRIVATE = [
     "_C._storage_address",
     "_C._storage_Use_Count",
     "_C.parse_schema",
-    "_C.TensorBase",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "jit._builtins._register_builtin",
 ]
 
 

@@ -10,8 +10,9 @@ import torch
 
 from opstrata.platforms import _detect
 from opstrata.platforms._gpus import NAMED
-from opstrata.platforms._platform import KINDS, Platform, unknown
+from opstrata.platforms._platform import KINDS, Platform
 from opstrata.platforms._plugins import plugin_platforms
+from opstrata.platforms._spelling import unknown
 from opstrata.platforms._torch_private import constant_under_compile
 
 # Keyed by a token for each open block, because threads may leave theirs in any order.

@@ -9,8 +9,9 @@ import torch
 
 from opstrata.platforms import _amd, _nvidia
 from opstrata.platforms._gpus import amd_gpu, nvidia_gpu
-from opstrata.platforms._platform import KINDS, Platform, unknown
+from opstrata.platforms._platform import KINDS, Platform
 from opstrata.platforms._plugins import plugin_platforms
+from opstrata.platforms._spelling import unknown
 
 _VECTOR_FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "neon", "sve", "sme", "i8mm", "dot")
 

@@ -1,11 +1,12 @@
 """The facts about one device."""
 
-import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
 from dataclasses import KW_ONLY, dataclass
 
 import torch
+
+from opstrata.platforms._spelling import unknown
 
 DISPATCH_KEYS = {
     "cuda": "CUDA",
@@ -122,9 +123,3 @@ def checked_features(features: Iterable[str]) -> frozenset[str]:
         if all(isinstance(name, str) for name in names):
             return names
     raise ValueError(f"features must be a set of names, such as {{'fp8'}}, got {features!r}")
-
-
-def unknown(what: str, name: object, known: Collection[str]) -> ValueError:
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    hint = f"did you mean {nearest[0]!r}? Known" if nearest else "known"
-    return ValueError(f"unknown {what} {name!r}; {hint}: {', '.join(known)}")

@@ -9,8 +9,8 @@ from opstrata.platforms._platform import (
     arch_name,
     checked_arch,
     checked_features,
-    unknown,
 )
+from opstrata.platforms._spelling import unknown
 
 
 @dataclass(frozen=True, init=False)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 
 from opstrata.platforms._current import get_platform
-from opstrata.platforms._platform import Platform, checked_arch, checked_features, unknown
+from opstrata.platforms._platform import Platform, checked_arch, checked_features
 from opstrata.platforms._requirement import Requirement
+from opstrata.platforms._spelling import unknown
 from opstrata.platforms._version import Version
 
 __all__ = ["ArchVersion", "CapabilityRequirement", "PlatformInfo", "current_platform"]

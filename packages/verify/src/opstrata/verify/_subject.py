@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opstrata.core import Op, registered_ops
+from opstrata.core.internal import definitions
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._errors import UsageError
 from opstrata.verify._lending import Lending, on_device
@@ -142,12 +143,12 @@ class Subject:
         """False for a plain function, and for an @op whose reference is its fake."""
         if self.op is None:
             return self.overload is not None
-        return not self.op._definition.spec.contiguous
+        return definitions[self.op.name].spec.given_fake is not None
 
     @property
     def may_have_backward(self) -> bool:
         """False for an @op that differentiates its reference."""
-        return self.op is None or self.op._definition.backward is not None
+        return self.op is None or definitions[self.op.name].autograd.backward is not None
 
     def faked(self, arguments: Arguments) -> dict[str, Any] | None:
         """What the fake says that a call yields, or None if it cannot say without data."""

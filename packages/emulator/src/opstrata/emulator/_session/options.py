@@ -87,8 +87,7 @@ class Options:
 
 def find_platform(gpu: "str | Platform") -> "Platform":
     from opstrata.platforms import Platform
-    from opstrata.platforms._gpus import NAMED
-    from opstrata.platforms._platform import unknown
+    from opstrata.platforms.internal import NAMED, unknown
 
     if isinstance(gpu, str):
         if gpu.strip().lower() not in NAMED:

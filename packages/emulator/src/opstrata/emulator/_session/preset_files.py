@@ -20,7 +20,7 @@ BUILT_IN = {
 
 def locate_preset(preset: str | os.PathLike[str]) -> Path:
     """The absolute path for a built-in preset's name, or for the path of a user's file."""
-    from opstrata.platforms._platform import unknown
+    from opstrata.platforms.internal import unknown
 
     if not isinstance(preset, str | os.PathLike):
         raise TypeError(f"preset must be a name such as 'vllm', a path or a Preset; got {preset!r}")

@@ -21,7 +21,7 @@ from opstrata.emulator._session.installation import running, turn
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 from opstrata.emulator._triton.arguments import allocation_of
 from opstrata.platforms import Platform
-from opstrata.platforms._gpus import NAMED
+from opstrata.platforms.internal import NAMED
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
 from opstrata.emulator._torch.ops import attention_choice, libraries, registration
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
-from opstrata.platforms import Platform, _detect, use_platform
+from opstrata.platforms import Platform, use_platform
+from opstrata.platforms.internal import detect
 
 _ENDED = (
     "this tensor was on an emulated GPU, and its emulate() block has ended. On a machine with a "
@@ -44,8 +45,8 @@ def emulated_torch() -> Iterator[None]:
         *attention_choice.patches(),
         *libraries.patches(),
         *order.fault_handler_patches(),
-        (_detect, "_started_gpus", _gpus),
-        (_detect, "_unstarted_gpus", _gpus),
+        (detect, "_started_gpus", _gpus),
+        (detect, "_unstarted_gpus", _gpus),
     ]
     with ExitStack() as stack:
         stack.enter_context(_in_place_of_cuda(has_real_gpu()))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core._breaches import InputSnapshot
+from opstrata.core.internal import InputSnapshot
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.errors import spell_place
 from opstrata.verify._checks.poison import POISONS, Poisoning

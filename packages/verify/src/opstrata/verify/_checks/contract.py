@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from opstrata.core._breaches import aliases, differences, stride_differences
+from opstrata.core.internal import aliases, differences, wrong_strides
 from opstrata.verify._checks.call import Outcome
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import as_fault, mismatch
@@ -86,7 +86,7 @@ def _unlike_the_fake(
         # Plain torch code takes on its inputs' layout, and the op makes that contiguous.
         is_inherited = not outcome.fresh.made(output) and (
             not all(each.is_contiguous() for each in inputs)
-            or not any(stride_differences(output, expected.native[name]))
+            or not any(wrong_strides(output, expected.native[name]))
         )
         if subject.op is None or not fake.is_contiguous() or not is_inherited:
-            yield from (as_fault(breach, name) for breach in stride_differences(output, fake))
+            yield from (as_fault(breach, name) for breach in wrong_strides(output, fake))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core._breaches import Breach, differences
+from opstrata.core.internal import Breach, differences
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.noise import unit
 from opstrata.verify._tensors import Results, bits, first_index, is_number_type
@@ -42,7 +42,7 @@ class Criteria:
 def as_fault(breach: Breach, name: str | None = None) -> Fault:
     """A breach of the contract, by the result `name` if it is about one."""
     where = "" if name is None else f"for {name}, "
-    return Fault(Kind(breach.rule.value), f"{where}it {breach.message}")
+    return Fault(Kind(breach.rule), f"{where}it {breach.message}")
 
 
 def mismatch(results: Results, expected: Results, source: str) -> Fault | None:

@@ -1,0 +1,1 @@
+"""What engines call: their registration helpers, `CustomOp`, and partitioning."""

@@ -1,0 +1,1 @@
+"""`@op`, the object that it returns, and how to look one up."""

@@ -1,0 +1,1 @@
+"""One op as torch knows it, and the table of all ops."""

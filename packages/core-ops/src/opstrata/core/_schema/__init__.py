@@ -1,0 +1,1 @@
+"""An op's name, parameters and results."""
