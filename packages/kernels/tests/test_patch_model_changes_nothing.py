@@ -83,7 +83,11 @@ def hub_kernel(model, monkeypatch):
 
 
 def uneven(module, args, angles):
-    return tuple(each * torch.linspace(0.5, 1.5, each.shape[-1]) for each in angles)
+    return tuple(each * torch.linspace(0.5, 1.5, each.shape[-1]).to(each) for each in angles)
+
+
+def then_uneven(function):
+    return lambda *args, **kwargs: uneven(None, None, function(*args, **kwargs))
 
 
 # Each change, and the module that is left if it comes first, with a word of the reason.
@@ -99,6 +103,7 @@ CHANGES = {
     "hub kernel": (hub_kernel, ATTENTION, "kernelize"),
     "rotate_half": (replace(llama, "rotate_half", halved), ATTENTION, "rotate_half has been"),
     "angles hook": (hook("model.rotary_emb", uneven), ATTENTION, "hook"),
+    "angles instance": (replace("model.rotary_emb", "forward", then_uneven), ATTENTION, "repl"),
     "angles class": (replace(llama.LlamaRotaryEmbedding, "forward", swapped), ATTENTION, "repl"),
     "attention function": (replace(llama, "eager_attention_forward", sharper), None, None),
     "linear class": (replace(nn.Linear, "forward", halved), None, None),
@@ -145,6 +150,57 @@ def test_code_that_only_watches_still_runs_and_a_pickle_loads_with_it(monkeypatc
         assert type(each.model.norm) is llama.LlamaRMSNorm
         each(IDS)
     assert len(seen) == 10
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["norm class", "attention class", "rotate_half", "angles class"])
+def test_a_compiled_model_follows_code_that_is_replaced_later(name, monkeypatch):
+    model = tiny()
+    patch = patch_model(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    compiled(IDS)
+    CHANGES[name][0](model, monkeypatch)
+    found = compiled(IDS).logits
+    patch.undo()
+    assert_same(found, model(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_hook_on_the_angles_has_its_effect_on_a_model_that_is_compiled_later():
+    model = tiny()
+    patch = patch_model(model)
+    model.model.rotary_emb.register_forward_hook(uneven)
+    torch.compiler.reset()
+    found = torch.compile(model, backend="eager", fullgraph=True)(IDS).logits
+    patch.undo()
+    assert_same(found, model(IDS).logits)
+
+
+def scale_angles_in_place(model, monkeypatch):
+    def scale(module, args, kwargs):
+        cos = kwargs["position_embeddings"][0]
+        cos[..., 0] *= 3
+
+    model.model.layers[0].register_forward_pre_hook(scale, with_kwargs=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change", [CHANGES["angles hook"][0], CHANGES["angles instance"][0], scale_angles_in_place]
+)
+def test_on_a_gpu_rope_serves_until_other_code_has_a_say_in_the_angles(change, mode, monkeypatch):
+    model, ids, names = tiny().cuda(), IDS.cuda(), []
+    patch = patch_model(model)
+    with mode():
+        with observe_calls(lambda name, _: names.append(name)):
+            model(ids)
+        assert names.count("opstrata::rope") == 2
+        change(model, monkeypatch)
+        found = model(ids).logits
+        patch.undo()
+        assert_same(found, model(ids).logits)
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ class Settings:
                 return False
         for name, kind, settings in self.children:
             child = module._modules.get(name)
-            if child is None or type(child) is not kind or is_hooked(child) or _has_global_hooks():
+            if child is None or type(child) is not kind or is_hooked(child) or has_global_hooks():
                 return False
             if not settings.hold_for(child):
                 return False
@@ -81,9 +81,16 @@ class Bindings:
                     return False
             return True
 
-        # Dynamo would guard on the whole of each namespace, so it asks once, as it compiles.
-        torch.compiler.assume_constant_result(unchanged)
-        return unchanged
+        def answer(name: str) -> bool:
+            if name != "is_unchanged":
+                raise AttributeError(name)
+            return unchanged()
+
+        # Traced, `unchanged` would make Dynamo guard on the whole of each namespace. A Python
+        # module's attribute it does not trace, and yet reads again before each compiled call.
+        code: Any = ModuleType("bindings")
+        code.__getattr__ = answer
+        return lambda: code.is_unchanged if torch.compiler.is_compiling() else unchanged()
 
     def add_global(self, scope: Mapping[str, Any], name: str) -> Any:
         """Rely on a global of a Python module, and return its value."""
@@ -230,7 +237,7 @@ def _is_hub_routing(value: Any) -> bool:
     return is_from_kernels and _name_of(value) == "CompileableContextVar"
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
     return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)

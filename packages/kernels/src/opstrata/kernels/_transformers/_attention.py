@@ -6,25 +6,21 @@ Reusing that code keeps its cache, masks and attention backends, in any release.
 import inspect
 import types
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opstrata.kernels._rope import rope
-from opstrata.kernels._transformers._assumptions import Bindings, is_hooked, names_in
-from opstrata.kernels._transformers._probing import random_tensors, stand_in
+from opstrata.kernels._transformers._angles import has_equal_halves, probe_angles
+from opstrata.kernels._transformers._assumptions import Bindings, names_in
 from opstrata.kernels._transformers._replacement import (
     Forward,
     NotReplaceableError,
     Replacement,
     weight_of,
 )
-from opstrata.kernels._transformers._rotary import has_equal_halves, recognise_rotation
-
-_FREQUENCIES = "inv_freq"
-_MOST_AXES = 8
+from opstrata.kernels._transformers._rotary import recognise_rotation
 
 
 def rotary_functions(stock: Any) -> dict[str, Any]:
@@ -65,7 +61,7 @@ def example(model: nn.Module, module: Any, repeated_angles: bool) -> tuple[Tenso
     Raises NotReplaceableError unless the rotary embeddings of `model` give angles that suit it.
     """
     like = weight_of(module)
-    angles = _probe_angles(model, module, torch.float32 if like is None else like.dtype)
+    angles = probe_angles(model, module, torch.float32 if like is None else like.dtype)
     if repeated_angles and not all(map(has_equal_halves, angles)):
         raise NotReplaceableError("its two halves turn by different angles, which rope cannot do")
     config, size = getattr(module, "config", None), getattr(module, "head_dim", None)
@@ -79,52 +75,6 @@ def example(model: nn.Module, module: Any, repeated_angles: bool) -> tuple[Tenso
     zeros = like.new_zeros
     cache = zeros(2, rotary, dtype=angles[0].dtype)
     return zeros(2, dtype=torch.int64), zeros(2, heads, size), zeros(2, kv_heads, size), cache
-
-
-def _probe_angles(model: nn.Module, module: Any, dtype: torch.dtype) -> list[Tensor]:
-    """Each cos and sin that the model's rotary embeddings would give the attention `module`.
-
-    Raises NotReplaceableError if there is none, or if other code has a say in them.
-    """
-    config, angles = getattr(module, "config", None), []
-    for source in model.modules():
-        buffers = [name for name in source._buffers if name.endswith(_FREQUENCIES)]
-        if buffers and getattr(source, "config", None) is config:
-            angles += _angles_of(source, buffers, dtype)
-    if not angles:
-        raise NotReplaceableError(
-            "the model has no rotary embedding that shows what its angles are"
-        )
-    return angles
-
-
-def _angles_of(source: nn.Module, buffers: list[str], dtype: torch.dtype) -> list[Tensor]:
-    kind = type(source)
-    if is_hooked(source) or "forward" in vars(source):
-        raise NotReplaceableError(
-            f"a hook or a replaced forward of {kind.__name__} sets its angles"
-        )
-    Bindings(kind).require_original(kind.forward, f"{kind.__name__}.forward")
-    copy = stand_in(source, kind)  # A dynamic one keeps state.
-    for name in buffers:
-        (copy._buffers[name],) = random_tensors(source.get_buffer(name).shape)
-    x = torch.zeros(1, 3, 1, dtype=dtype)
-    angles = _angles_at(copy, buffers, x, torch.arange(1, 4)[None])
-    # An image's token has a position on each of several axes, and each half may follow another.
-    for axes in range(2, _MOST_AXES + 1):
-        positions = torch.arange(1, 3 * axes + 1).view(axes, 1, 3)
-        with suppress(Exception):  # It takes another number of axes.
-            angles += _angles_at(copy, buffers, x, positions)
-    return angles
-
-
-def _angles_at(copy: Any, buffers: list[str], x: Tensor, positions: Tensor) -> list[Tensor]:
-    if _FREQUENCIES in buffers:
-        return list(copy.forward(x, positions))
-    # It has frequencies for each type of layer.
-    layer_types = [name.removesuffix(f"_{_FREQUENCIES}") for name in buffers]
-    used = [each for each in layer_types if not each.endswith("_original")]
-    return [angles for each in used for angles in copy.forward(x, positions, each)]
 
 
 def _globals_of(stock: Any) -> dict[str, Any]:

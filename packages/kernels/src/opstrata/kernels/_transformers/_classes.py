@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from opstrata.core import Op
-from opstrata.kernels._transformers import _attention, _mlp, _norm
+from opstrata.core.internal import definitions
+from opstrata.kernels._transformers import _angles, _attention, _mlp, _norm
 from opstrata.kernels._transformers._assumptions import Bindings, Settings, has_hub_function
 from opstrata.kernels._transformers._probing import probing
-from opstrata.kernels._transformers._replacement import NotReplaceableError, Replacement
+from opstrata.kernels._transformers._replacement import (
+    NotReplaceableError,
+    Replacement,
+    stock_class,
+)
 
 # Only so that a layer that is no candidate for any op is still reported.
 _LAYER_NAMES = ("Norm", "MLP", "Attention")
 # By all that probing depends on, so that a model's layers are probed once and share a class.
 _patched: dict[tuple[Any, ...], tuple[type, Replacement]] = {}
-
-
-def stock_class(module: nn.Module) -> Any:
-    """The class that the module has when it is not patched."""
-    return vars(type(module)).get("_opstrata_stock", type(module))
 
 
 def patched_class(module: nn.Module) -> tuple[type, Replacement] | None:
@@ -35,7 +35,10 @@ def patched_class(module: nn.Module) -> tuple[type, Replacement] | None:
     bindings = Bindings(stock)
     is_norm, is_mlp = _norm.is_candidate(module), _mlp.is_candidate(module)
     is_attention = stock.__name__.endswith("Attention") or _attention.rotary_functions(stock)
-    if not (is_norm or is_mlp or is_attention or stock.__name__.endswith(_LAYER_NAMES)):
+    is_embedding = bool(_angles.frequencies_of(module))
+    if not (
+        is_norm or is_mlp or is_attention or is_embedding or stock.__name__.endswith(_LAYER_NAMES)
+    ):
         return None
     if "forward" in vars(module):
         raise NotReplaceableError(
@@ -54,6 +57,10 @@ def patched_class(module: nn.Module) -> tuple[type, Replacement] | None:
         elif is_attention:
             _attention.bind(stock, bindings)
             settings, sizes, recognise = Settings(), (), partial(_attention.recognise, stock)
+        elif is_embedding:
+            _angles.bind(stock, bindings)
+            settings, sizes = Settings(), (_angles.repeats_halves(module),)
+            recognise = partial(_angles.vouching_forward, stock, *sizes)
         else:
             bindings.require_original(stock.forward, f"{stock.__name__}.forward")
             raise NotReplaceableError(f"no op has the parameters of a {stock.__name__}")
@@ -93,8 +100,7 @@ def _would_run_reference(
     op: Op[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
     """For a gradient an op runs its reference, which uncompiled is slower than a model's code."""
-    # An op has no public way to say whether `register_autograd` has given it a backward.
-    if torch.compiler.is_compiling() or op._definition.backward is not None:
+    if torch.compiler.is_compiling() or definitions[op.name].autograd.backward:
         return False
     if any(isinstance(each, Tensor) and each.requires_grad for each in (*args, *kwargs.values())):
         return True

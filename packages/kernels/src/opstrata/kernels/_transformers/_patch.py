@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,15 @@ from torch import Tensor, nn
 from opstrata.kernels._inductor import warmup
 from opstrata.kernels._norm import rms_norm
 from opstrata.kernels._rope import rope
-from opstrata.kernels._transformers import _attention
-from opstrata.kernels._transformers._classes import blank, patched_class, stock_class
+from opstrata.kernels._transformers import _angles, _attention
+from opstrata.kernels._transformers._classes import blank, patched_class
 from opstrata.kernels._transformers._probing import probing
-from opstrata.kernels._transformers._replacement import NotReplaceableError, Replacement, weight_of
+from opstrata.kernels._transformers._replacement import (
+    NotReplaceableError,
+    Replacement,
+    stock_class,
+    weight_of,
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,11 @@ def patch_model(model: nn.Module) -> Patch:
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch_model takes a torch.nn.Module, got a {type(model).__name__}")
     classes: dict[nn.Module, type] = {}
-    replaced, left = {}, {}
+    replaced, left, embeddings = {}, {}, []
     for name, module in model.named_modules():
+        if _angles.frequencies_of(module) and not any(module.children()):
+            embeddings.append(module)
+            continue
         try:
             found = patched_class(module)
             if found is None:
@@ -86,6 +95,10 @@ def patch_model(model: nn.Module) -> Patch:
         if example is not None and example[0].is_cpu:
             warmup(replacement.op, *example, *replacement.options)
         replaced[name], classes[module] = replacement.op.name.split("::")[1], subclass
+    for module in embeddings if "rope" in replaced.values() else ():
+        with suppress(NotReplaceableError):  # Then `rope` serves only where it can read the angles.
+            if found := patched_class(module):
+                classes[module] = found[0]
     for module, kind in classes.items():  # Only now, so that an interruption changes nothing.
         module.__class__ = kind
     patch = Patch(type(model).__name__, replaced, left, tuple(classes))

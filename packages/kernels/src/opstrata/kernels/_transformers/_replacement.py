@@ -38,3 +38,8 @@ class Replacement:
 def weight_of(module: nn.Module) -> Tensor | None:
     """A parameter that shows the module's dtype and device, unless all are quantised."""
     return next((each.detach() for each in module.parameters() if each.dtype in DTYPES), None)
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The class that the module has when it is not patched."""
+    return vars(type(module)).get("_opstrata_stock", type(module))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opstrata.kernels._rope import rope
+from opstrata.kernels._transformers._angles import has_equal_halves, is_vouched_for
 from opstrata.kernels._transformers._probing import agrees, probing, random_tensors, trace
 from opstrata.kernels._transformers._replacement import DTYPES, NotReplaceableError
 
@@ -37,8 +38,10 @@ class Rotation:
         query, key, cos, sin = args
         if cos.is_cpu and not torch.compiler.is_compiling():
             table = _checked_table(cos, sin, query.shape[0], self.repeated)
-        else:  # Reading the angles would stall a GPU, and break a graph.
+        elif not self.repeated or is_vouched_for(cos, sin):
             table = _table(cos, sin, query.shape[0], self.repeated)
+        else:  # Reading the angles would stall a GPU, and break a graph.
+            table = None
         if table is None:
             return self.function(*args)
         return _apply(rope, query, key, *table, self.interleaved)
@@ -76,12 +79,6 @@ def recognise_rotation(function: Callable[..., Any], name: str) -> Rotation:
             keeps_dtype = _is_rope(*form, _HEAD_SIZE, torch.bfloat16, torch.float32)
             return Rotation(function, interleaved, repeated, partial, keeps_dtype)
     raise NotReplaceableError(f"{name} does not compute what rope does")
-
-
-def has_equal_halves(angles: Tensor) -> bool:
-    """Whether the second half of the last dimension repeats the first."""
-    half = angles.shape[-1] // 2
-    return torch.equal(angles[..., :half], angles[..., half:])
 
 
 def _is_rope(
