@@ -28,6 +28,7 @@ MODULES = {
     "kernel-signatures": "signatures",
     "core-ops": "core",
     "emulator": "emulator",
+    "harness": "harness",
     "verify": "verify",
     "kernels": "kernels",
     "bench": "bench",
@@ -37,12 +38,15 @@ BENEATH = {
     "kernel-signatures": [],
     "core-ops": ["platforms"],
     "emulator": ["platforms"],
-    "verify": ["platforms", "kernel-signatures", "core-ops", "emulator"],
+    "harness": ["platforms", "kernel-signatures", "core-ops"],
+    "verify": ["platforms", "kernel-signatures", "core-ops", "emulator", "harness"],
     "kernels": ["platforms", "kernel-signatures", "core-ops"],
-    "bench": ["platforms", "kernel-signatures", "core-ops", "emulator", "verify", "kernels"],
+    "bench": [package for package in MODULES if package != "bench"],
 }
 EXTRAS = {"platforms": "[nvml]", "kernels": "[transformers]", "bench": "[plots]"}
 TEST_TOOLS = ("pytest>=8", "pytest-xdist", "hypothesis", "hatchling>=1.27", "nvidia-ml-py")
+LINTERS = ("ruff~=0.17.0", "clang-format~=21.1")
+MYPY = "mypy~=2.5.0"
 QUICK = "not network and not exhaustive"
 EMULATED = ("--emulate-gpu=h100", "--emulate-devices=2")
 
@@ -103,7 +107,7 @@ def pytest(session: nox.Session, marks: str, *arguments: str, workers: int = 2) 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, on the tests too, and clang-format on the emulator's core."""
-    session.install("ruff~=0.17.0", "clang-format~=21.1")
+    session.install(*LINTERS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     sources = [*ROOT.glob("packages/*/src/**/*.cpp"), *ROOT.glob("packages/*/src/**/*.h")]
@@ -114,7 +118,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """Strict mypy on the sources."""
     share_torch(session, Path(session.virtualenv.location))
-    session.install("mypy~=2.5.0", "huggingface-hub", "pytest", "rich", "typer")
+    session.install(MYPY, "huggingface-hub", "msgspec", "platformdirs", "pytest", "rich", "typer")
     session.run("mypy")
 
 
@@ -143,7 +147,7 @@ def package(session: nox.Session, name: str) -> None:
     absent = [f"opstrata.{module}" for other, module in MODULES.items() if other not in present]
     leaks = f"[m for m in {absent} if importlib.util.find_spec(m)]"
     session.run("python", "-c", f"import importlib.util, sys; sys.exit({leaks} or 0)")
-    small = name in ("platforms", "kernel-signatures")
+    small = name in ("platforms", "kernel-signatures", "harness")
     pytest(session, QUICK, f"packages/{name}/tests", workers=0 if small else 2)
 
 
@@ -159,6 +163,18 @@ def emulated(session: nox.Session) -> None:
     """The tests that need a GPU, on two emulated H100s."""
     install(session, list(MODULES), extras=True)
     pytest(session, f"gpu and {QUICK}", *EMULATED)
+
+
+@nox.session(default=False, venv_backend="none")
+def dev(session: nox.Session) -> None:
+    """Make .venv, in which every package is editable, with the tools for tests and checks."""
+    environment = ROOT / ".venv"
+    session.run(sys.executable, "-m", "virtualenv", "-q", str(environment))
+    share_torch(session, environment)
+    editable = [f"--editable=packages/{each}{EXTRAS.get(each, '')}" for each in MODULES]
+    tools = (*TEST_TOOLS, *LINTERS, MYPY, "import-linter", "pre-commit")
+    session.run(str(scheme(environment, "scripts") / "pip"), "install", "-q", *editable, *tools)
+    session.log("Run `. .venv/bin/activate`, and then `pre-commit install`.")
 
 
 @nox.session(default=False)
@@ -228,7 +244,7 @@ def build(session: nox.Session) -> None:
         "import importlib.util, sys, opstrata.core;"
         "assert 'triton' not in sys.modules;"
         "assert not any(importlib.util.find_spec('opstrata.' + m)"
-        " for m in ('signatures', 'emulator', 'verify', 'kernels', 'bench'))"
+        " for m in ('signatures', 'emulator', 'harness', 'verify', 'kernels', 'bench'))"
     )
     emulator = [f"{git}#subdirectory=packages/{package}" for package in ("platforms", "emulator")]
     example = str(ROOT / "examples" / "emulated_launch.py")
@@ -240,6 +256,7 @@ def build(session: nox.Session) -> None:
         (pinned, ["python", "-c", alone]),
         (emulator, ["python", "-m", "opstrata.emulator", "--strict", example]),
         (verifier, ["python", str(ROOT / "examples" / "stride_bug.py")]),
+        (verifier, ["opstrata", "verify", "--help"]),
     ):
         with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
             environment = Path(outside, "env")

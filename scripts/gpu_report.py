@@ -29,16 +29,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import torch  # noqa: E402
 
-from opstrata.bench import Results, verify  # noqa: E402
-from opstrata.bench._lookup import find_ops  # noqa: E402
+from opstrata.bench import Results  # noqa: E402
 from opstrata.bench._timing.measure import Lineup, measure  # noqa: E402
-from opstrata.bench._workloads.cases import TimedCase  # noqa: E402
 from opstrata.bench._workloads.plan import Request, make_plan  # noqa: E402
 from opstrata.emulator import is_emulated  # noqa: E402
+from opstrata.harness import files, machine, writing  # noqa: E402
+from opstrata.harness.calls.case import TimedCase  # noqa: E402
+from opstrata.harness.errors import UsageError, first_line  # noqa: E402
+from opstrata.harness.lookup import AnyOp, find_device, find_ops  # noqa: E402
 from opstrata.platforms import get_platform  # noqa: E402
-from opstrata.verify import _files  # noqa: E402
-from opstrata.verify._errors import UsageError, first_line  # noqa: E402
-from opstrata.verify._lookup import AnyOp, find_device  # noqa: E402
+from opstrata.verify import verify  # noqa: E402
 
 # The sizes at which the kernels' speed is judged come first.
 TOKENS = (4096, 64, 1, 16384, 512, 256)
@@ -117,7 +117,7 @@ def main() -> int:
     given = parser.parse_args()
     try:
         device, ops = find_device(given.device), find_ops(given.ops)
-        _files.check_writable(given.output)
+        writing.check_writable(given.output)
     except UsageError as error:
         parser.error(str(error))
 
@@ -131,10 +131,10 @@ def main() -> int:
 
     def save() -> Results:
         done = sorted(measured, key=lambda case: case.op)
-        results = Results(tuple(done), _files.hardware(device), _files.versions())
+        results = Results(tuple(done), machine.hardware(device), machine.versions())
         rest = [str(case) for case in cases[len(measured) + len(errors) :]]
         extra = {"tests": tests, "errors": errors, "not_reached": rest}
-        _files.save(given.output, "results", {**asdict(results), **extra})
+        files.save(given.output, "results", {**asdict(results), **extra})
         return results
 
     results = save()

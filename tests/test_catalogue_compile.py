@@ -7,12 +7,14 @@ import torch
 import triton
 
 from opstrata import kernels
-from opstrata.bench._compile.building import compile_kernels
 from opstrata.core import Op
 from opstrata.emulator import emulate
 from opstrata.emulator.internal import cross_compile
 from opstrata.kernels._launching import Gpu
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
+from opstrata.verify._compile.building import compile_job
+from opstrata.verify._running.job import Job
+from opstrata.verify._subject import subject_of
 
 OPS = {name: op for name, op in vars(kernels).items() if isinstance(op, Op)}
 TENSOR_CORES = {"sm_80": "mma", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "mfma"}
@@ -30,8 +32,14 @@ every_op = pytest.mark.parametrize("name", OPS)
 every_target = pytest.mark.parametrize("target", TENSOR_CORES)
 
 
+def builds_of(name, target="sm_90", shapes=None, dtypes=(), traffic=False):
+    subject = subject_of(name)
+    job = Job(subject, subject.op.kernels["triton"], torch.device("cpu"), list(dtypes))
+    return compile_job(job, [target], shapes, traffic).builds
+
+
 def assert_within_budget(name, target, *, traffic, **selection):
-    builds = compile_kernels(name, "triton", targets=[target], traffic=traffic, **selection).builds
+    builds = builds_of(name, target, traffic=traffic, **selection)
     if name in NEED_FP8 and target == "sm_80":
         assert [(b.status, "needs fp8" in b.reason) for b in builds] == [("skipped", True)]
         return
@@ -89,7 +97,7 @@ def test_the_builds_with_the_most_registers_are_within_budget(name, shape, dtype
     ],
 )
 def test_one_token_fills_the_gpu(name, shape):
-    builds = compile_kernels(name, "triton", shapes=[shape], dtypes=["bf16"], traffic=False).builds
+    builds = builds_of(name, shapes=[shape], dtypes=[torch.bfloat16])
     assert builds[0].launches[0].fill == 1
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from opstrata.bench.cli import app
+from opstrata.harness.command import build_app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/*.md"))]
@@ -47,7 +47,12 @@ def commands():
 @pytest.mark.parametrize("line", commands())
 def test_the_commands_have_only_flags_that_exist(line):
     command, *arguments = shlex.split(line, comments=True)
-    assert typer.main.get_command(app).commands[command].make_context(command, arguments).params
+    assert (
+        typer.main.get_command(build_app())
+        .commands[command]
+        .make_context(command, arguments)
+        .params
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

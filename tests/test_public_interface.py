@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from opstrata.bench.cli import app
 from opstrata.emulator.__main__ import _parser as emulator_parser
 from opstrata.emulator.pytest_plugin import pytest_addoption
+from opstrata.harness.command import build_app
 
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
 MODULES = [
@@ -27,7 +27,6 @@ MODULES = [
     "core",
     "kernels",
     "bench",
-    "bench.pytest_plugin",
     "emulator",
     "verify",
     "verify.pytest_plugin",
@@ -61,7 +60,7 @@ def interface():
                 yield from (f"{path}.{member}" for member in members(value))
             else:
                 yield path + (parameters(value) if inspect.isfunction(value) else "")
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
+    for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
         flags = [flag for p in command.params if not getattr(p, "hidden", False) for flag in p.opts]
         yield from (f"opstrata {name} {flag}" for flag in flags)
     for action in emulator_parser()._actions:

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 PAGE = Path(__file__).parent.parent / "docs" / "tutorial.md"
 PROGRAMS = {"pytest": "pytest", "opstrata": "opstrata.bench"}
 
@@ -34,7 +32,6 @@ def run(session, folder):
     assert done.returncode == int("failed" in session or "FAILS" in session)
 
 
-@pytest.mark.exhaustive
 def test_each_command_prints_what_the_tutorial_shows(tmp_path):
     fence = r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```'
     blocks = re.findall(fence, PAGE.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from opstrata.harness.lookup import find_dtype
 from opstrata.verify import verify
-from opstrata.verify._lookup import find_dtype
 from opstrata.verify._running.events import Finished
 from opstrata.verify._running.job import Job
 from opstrata.verify._running.runner import run_job

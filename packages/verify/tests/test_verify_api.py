@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opstrata.core import op
+from opstrata.harness.errors import UsageError
 from opstrata.platforms import Requirement
 from opstrata.signatures import (
     InputGenerator,
@@ -19,7 +20,6 @@ from opstrata.signatures import (
 )
 from opstrata.verify import Report, verify
 from opstrata.verify._checks.one_call import check_call
-from opstrata.verify._errors import UsageError
 from opstrata.verify._inputs.case import parse_case
 
 

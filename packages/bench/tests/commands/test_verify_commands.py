@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from opstrata.bench import Report, capture, verify
-from opstrata.bench._lookup import load_modules
-from opstrata.bench.cli import main
+from opstrata.bench import capture
+from opstrata.harness.command import main
+from opstrata.harness.loading import load_modules
 from opstrata.kernels import rms_norm
+from opstrata.verify import Report, verify
 
 HERE = Path(__file__).parent
 UNRULY = ["--load", str(HERE / "unruly.py")]
@@ -69,7 +70,7 @@ def test_an_interrupted_verify_keeps_its_failures_and_passes_no_kernel_that_it_l
     outputs = ["--json", saved, "--scripts", scripts]
     # A shell starts a background job with Ctrl-C ignored, and the tests may be in one.
     program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    program += "from opstrata.bench.cli import main; main()"
+    program += "from opstrata.harness.command import main; main()"
     done = python("-c", program, "verify", *UNRULY, *kernels, "--device", "cpu", *outputs)
     assert done.returncode == 130, done.stdout + done.stderr
     report = Report.load(saved)
@@ -246,20 +247,11 @@ def test_compile_takes_a_plain_function_and_judges_no_error_by_its_words(run, na
     assert words in out
 
 
-def test_the_released_names_are_those_of_the_verify_package():
-    import opstrata.bench.pytest_plugin as plugin
-    import opstrata.verify.pytest_plugin
-
-    assert plugin is opstrata.verify.pytest_plugin
-    for name in opstrata.verify.__all__:
-        assert getattr(opstrata.bench, name) is getattr(opstrata.verify, name)
-
-
 def test_the_plugin_makes_one_test_for_each_kernel_and_dtype(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         f"""
 import sys
-from opstrata.bench.pytest_plugin import kernel_tests
+from opstrata.verify.pytest_plugin import kernel_tests
 assert "torch" not in sys.modules
 sys.path.append({str(HERE)!r})
 from unruly import double

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from opstrata.bench._lookup import load_modules
-from opstrata.bench._timing import interleaved, measure
-from opstrata.bench.cli import main
+from opstrata.bench._timing import contention, interleaved, measure
 from opstrata.core import load_profile
+from opstrata.harness.command import main
+from opstrata.harness.loading import load_modules
 
 HERE = Path(__file__).parent
 
@@ -17,6 +17,12 @@ class Run:
     code: int
     out: str
     err: str
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """No test depends on what else the machine is doing."""
+    monkeypatch.setattr(contention, "_waits", dict)
 
 
 @pytest.fixture

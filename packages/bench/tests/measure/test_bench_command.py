@@ -197,7 +197,9 @@ def test_saving_results_again_loses_nothing(samples, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    source = "import sys, opstrata.bench.cli; sys.exit('torch' in sys.modules)"
+    source = (
+        "import sys, opstrata.harness.command as c; c.build_app(); sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", source], check=False).returncode == 0
 
 

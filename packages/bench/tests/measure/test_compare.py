@@ -90,3 +90,20 @@ def test_a_slower_reference_cannot_excuse_its_kernel(compare, new):
     for name in ("fast", "eager", "torch.compile"):
         slow(row(new, name)["timing"], 1.3)
     assert compare().code == 1
+
+
+def test_a_kernel_that_is_wrong_in_both_runs_fails(cli, new):
+    row(new, "fast").update(status="wrong", timing=None, note="it is off by 1")
+    Path("both.json").write_text(json.dumps(new))
+    run = cli("compare", "both.json", "both.json")
+    assert run.code == 1
+    assert "WRONG" in run.out
+    assert "fast, in both runs: it is off by 1" in run.out
+
+
+@pytest.mark.parametrize("factor", [0.1, 1, 10])
+def test_nothing_is_decided_from_the_times_of_a_busy_machine(compare, new, factor):
+    slow(row(new, "fast")["timing"], factor)
+    new["cases"][0]["was_busy"] = True
+    run = compare()
+    assert (run.code, "BUSY" in run.out, "x the time" in run.out) == (1, True, False)

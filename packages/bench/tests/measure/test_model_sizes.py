@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from opstrata.bench._lookup import find_ops
 from opstrata.bench._workloads.model import model_sizes
 from opstrata.bench._workloads.plan import Request, make_plan
+from opstrata.harness.lookup import find_ops
 
 transformers = pytest.importorskip("transformers")
 

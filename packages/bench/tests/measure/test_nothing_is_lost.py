@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from opstrata.bench import Results
-from opstrata.bench._workloads.shapes import from_file
 from opstrata.core import get_op
-from opstrata.verify._files import write_text
+from opstrata.harness.writing import write_text
 
 
 def test_an_interrupted_bench_prints_and_saves_its_finished_cases(cli, monkeypatch):
@@ -41,7 +40,7 @@ def test_a_kernel_that_raises_while_it_is_timed_is_wrong_and_the_others_are_time
 
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_stdout_is_written_through_even_if_it_is_a_file(tmp_path, mode):
-    script = "from opstrata.verify._files import write_text\n"
+    script = "from opstrata.harness.writing import write_text\n"
     script += "print(1); write_text('/dev/stdout', '2'); print(3)"
     with (tmp_path / "log").open(mode) as log:
         print("earlier", file=log, flush=True)
@@ -90,21 +89,6 @@ def test_compare_fails_if_it_compared_nothing(cli, samples):
     assert cli("compare", old, "new.json").code == 1
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "name,tokens\ndecode,1\nGrand Total:,1\n",
-        "tokens,hidden\n1,8\nTOTAL,8\n",
-        ",tokens\n,1\nSum,1",
-    ],
-)
-def test_a_spreadsheets_total_is_no_shape(tmp_path, text):
-    (tmp_path / "s.csv").write_text(text)
-    assert [
-        each["tokens"] for each in from_file(tmp_path / "s.csv", {"tokens": 1, "hidden": 1})
-    ] == [1]
-
-
 def test_too_many_rows_are_refused_before_any_is_read(tmp_path):
     (tmp_path / "s.csv").write_text("tokens\nbad\n" + "1\n" * 60000)
     with pytest.raises(ValueError, match="the limit is 4096"):
@@ -113,5 +97,5 @@ def test_too_many_rows_are_refused_before_any_is_read(tmp_path):
 
 def test_version_and_a_small_cache(cli, monkeypatch):
     assert cli("--version").out.startswith("opstrata ")
-    monkeypatch.setattr("opstrata.verify._files.hardware", lambda device: {"l2_bytes": 2**19})
+    monkeypatch.setattr("opstrata.harness.machine.hardware", lambda device: {"l2_bytes": 2**19})
     assert "512 KiB" in cli("info").out

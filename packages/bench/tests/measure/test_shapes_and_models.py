@@ -1,12 +1,15 @@
+import functools
 import json
 
 import pytest
 
 from opstrata.bench import Results
 from opstrata.bench._workloads.model import model_sizes
-from opstrata.bench._workloads.shapes import from_file, from_flags
-from opstrata.verify._errors import UsageError
+from opstrata.harness.calls import shape_files
+from opstrata.harness.calls.shapes import from_flags
+from opstrata.harness.errors import UsageError
 
+from_file = functools.partial(shape_files.from_file, say=pytest.fail)
 KEYS = {"tokens": 1, "hidden": 1, "head_size": 1, "bias": False, "group": None}
 CLEAN = [{"tokens": 1, "hidden": 4096}, {"tokens": 512, "hidden": 576}]
 

@@ -17,7 +17,7 @@ from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.journal import Journal
 from opstrata.bench._tune.screening import Candidate
 from opstrata.core import get_op, load_profile
-from opstrata.verify import _files
+from opstrata.harness import machine
 
 VERDICTS, screen = {}, Candidate.objection
 
@@ -42,7 +42,7 @@ def clock(monkeypatch):
             time = timed.times(name, timed.seen[-1])
             low, high = time * (1 - timed.spread), time * (1 + timed.spread)
             timings.append(Timing(time, low, high, low, 9))
-        return Times(timings, 1.0, {})
+        return Times(timings, 1.0, {}, was_busy=timed.seen[-1] == getattr(timed, "busy_at", None))
 
     timed.seen, timed.spread = [], 0.01
     monkeypatch.setattr(_measure, "time_contenders", timed)
@@ -76,6 +76,18 @@ def test_a_difference_within_the_noise_keeps_the_default(cli, clock, other, spre
     clock.times, clock.spread = lambda kernel, _: other if kernel == "other" else 10, spread
     assert "saves 0.00 us" in cli("tune measured::scale").out
     assert rules() == [("usual", 0, None)]
+
+
+def test_a_busy_machine_leaves_the_old_profile_and_only_its_cases_to_do(cli, clock, samples):
+    clock.times, clock.busy_at = lambda kernel, _: 1 if kernel == "other" else 10, 1
+    Path("profile.json").write_text("the old one")
+    run = cli("tune --workload", samples / "workload-v1.json")
+    assert (run.code, "too busy to time 1 case" in run.err) == (1, True)
+    assert Path("profile.json").read_text() == "the old one"
+
+    clock.seen, clock.busy_at = [], None
+    assert cli("tune --workload", samples / "workload-v1.json").code == 0
+    assert (clock.seen, rules()) == ([1], [("other", 0, None)])
 
 
 def test_a_wrong_kernel_never_wins_even_if_it_is_right_on_the_timed_cases(cli, clock):
@@ -184,8 +196,8 @@ def test_work_from_other_software_is_not_resumed(cli, clock, monkeypatch):
 def test_a_version_1_journal_opens_and_a_damaged_one_says_what_to_do(cli, samples, monkeypatch):
     text = (samples / "journal-v1.json").read_text()
     Path("profile.json.partial").write_text(text)
-    monkeypatch.setattr(_files, "hardware", lambda device: json.loads(text)["hardware"])
-    monkeypatch.setattr(_files, "versions", lambda: json.loads(text)["versions"])
+    monkeypatch.setattr(machine, "hardware", lambda device: json.loads(text)["hardware"])
+    monkeypatch.setattr(machine, "versions", lambda: json.loads(text)["versions"])
     journal = Journal(Path("profile.json"), Ranks(torch.device("cpu")))
     assert [case.label for case in journal.cases.values()] == ["tokens=1 hidden=8"]
     assert list(journal.verdicts.values()) == ["", ""]

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from opstrata.bench import Results, Workload, capture
-from opstrata.bench._workloads import workload as _workload
-from opstrata.bench._workloads.cases import from_workload
 from opstrata.core import op, register_custom_op, registered_ops
+from opstrata.harness.calls import workload as _workload
+from opstrata.harness.calls.case import from_workload
+from opstrata.harness.lookup import find_op, generator_for, shapes_for
 from opstrata.kernels import rms_norm
-from opstrata.verify._lookup import find_op, generator_for, shapes_for
 
 
 @op("captured::everything")

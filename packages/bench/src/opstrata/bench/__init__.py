@@ -1,4 +1,4 @@
-"""Time, tune and compare kernels. `verify` and its records are those of `opstrata.verify`."""
+"""Time, tune and compare kernels."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,37 +8,26 @@ if TYPE_CHECKING:
     from opstrata.bench._results.results import Results
     from opstrata.bench._results.timing import Timing
     from opstrata.bench._timing.benchmark import benchmark
-    from opstrata.bench._workloads.workload import Workload, capture
-    from opstrata.verify import Failure, Hazard, Report, Result, verify
+    from opstrata.harness.calls.workload import Workload, capture
 
 __all__ = [
     "CaseResult",
-    "Failure",
-    "Hazard",
-    "Report",
-    "Result",
     "Results",
     "Row",
     "Timing",
     "Workload",
     "benchmark",
     "capture",
-    "verify",
 ]
 
 _MODULES = {
     "CaseResult": "opstrata.bench._results.records",
-    "Failure": "opstrata.verify",
-    "Hazard": "opstrata.verify",
-    "Report": "opstrata.verify",
-    "Result": "opstrata.verify",
     "Results": "opstrata.bench._results.results",
     "Row": "opstrata.bench._results.records",
     "Timing": "opstrata.bench._results.timing",
-    "Workload": "opstrata.bench._workloads.workload",
+    "Workload": "opstrata.harness.calls.workload",
     "benchmark": "opstrata.bench._timing.benchmark",
-    "capture": "opstrata.bench._workloads.workload",
-    "verify": "opstrata.verify",
+    "capture": "opstrata.harness.calls.workload",
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """`python -m opstrata.bench` is the `opstrata` command."""
 
-from opstrata.bench.cli import main
+from opstrata.harness.command import main
 
 if __name__ == "__main__":
     main()

@@ -14,6 +14,7 @@ from opstrata.platforms._plugins import plugin_platforms
 from opstrata.platforms._spelling import unknown
 
 _VECTOR_FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "neon", "sve", "sme", "i8mm", "dot")
+gpus_are_emulated = False  # The emulator sets this while it answers for them.
 
 
 def accelerator() -> Platform:

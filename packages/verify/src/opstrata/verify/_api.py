@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import find_device, find_dtype
+from opstrata.harness.tensors import tensors_of
 from opstrata.verify._assumptions import parse_assumptions
-from opstrata.verify._errors import UsageError
 from opstrata.verify._inputs.case import parse_case
-from opstrata.verify._lookup import find_device, find_dtype
 from opstrata.verify._report.records import Result
 from opstrata.verify._report.report import Report
 from opstrata.verify._running.events import Finished, note
@@ -19,7 +20,6 @@ from opstrata.verify._running.progress import Progress
 from opstrata.verify._running.runner import run_job
 from opstrata.verify._signature import Example
 from opstrata.verify._subject import Subject, subject_of
-from opstrata.verify._tensors import tensors_of
 
 Assume = str | Callable[..., Any] | Iterable[str | Callable[..., Any]]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from opstrata.verify._errors import UsageError, in_a_line, unknown
-from opstrata.verify._text import listed
+from opstrata.harness.errors import UsageError, in_a_line, unknown
+from opstrata.harness.text import listed
 
 
 class Premise(enum.Enum):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opstrata.harness.tensors import Arguments, map_tensors, tensors_in, tensors_of
 from opstrata.platforms import Platform, use_platform
 from opstrata.verify import _emulator, _torch
-from opstrata.verify._tensors import Arguments, map_tensors, tensors_in, tensors_of
 
 _FOR_THE_HOST = (Tensor.numpy, Tensor.__array__, Tensor.untyped_storage, Tensor.data_ptr)
 _WHERE_IT_IS = [getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda")]

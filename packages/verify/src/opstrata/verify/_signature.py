@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opstrata.verify._errors import UsageError
+from opstrata.harness.errors import UsageError
 
 Example = Sequence[Any] | Mapping[str, Any] | Tensor
 

@@ -11,12 +11,9 @@ import torch
 
 from opstrata.core import Op, registered_ops
 from opstrata.core.internal import definitions
-from opstrata.verify import _emulator, _torch
-from opstrata.verify._errors import UsageError
-from opstrata.verify._lending import Lending, on_device
-from opstrata.verify._lookup import AnyOp, find_op
-from opstrata.verify._signature import Example, shared_signature, split_example
-from opstrata.verify._tensors import (
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import AnyOp, find_op
+from opstrata.harness.tensors import (
     Arguments,
     copies_of,
     copy_of,
@@ -25,6 +22,9 @@ from opstrata.verify._tensors import (
     parameter_of,
     tensors_of,
 )
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._lending import Lending, on_device
+from opstrata.verify._signature import Example, shared_signature, split_example
 from opstrata.verify._triton import is_kernel
 
 Function = Callable[..., Any]

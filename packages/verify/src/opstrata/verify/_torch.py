@@ -9,18 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # torch's own walker of nested arguments, which has no public name yet.
 from torch.utils._pytree import (
-    keystr,
     tree_flatten,
-    tree_flatten_with_path,
     tree_leaves,
     tree_map_only,
     tree_unflatten,
 )
 
 __all__ = [
-    "keystr",
     "tree_flatten",
-    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",

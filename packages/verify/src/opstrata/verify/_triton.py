@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from opstrata.harness.errors import in_a_line
 from opstrata.verify._emulator import HAS_TRITON
-from opstrata.verify._errors import in_a_line
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -43,10 +43,10 @@ def kernel_tests(
     """
     import torch
 
+    from opstrata.harness.text import dtype_name
     from opstrata.verify._api import bound_example, verify
     from opstrata.verify._running.job import Job, kernels_of
     from opstrata.verify._subject import subject_of
-    from opstrata.verify._text import dtype_name
 
     subject = subject_of(op, example, reference)
     arguments = None if example is None else bound_example(subject, example)

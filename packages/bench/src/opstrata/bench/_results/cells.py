@@ -1,7 +1,7 @@
 """The words and numbers that every form of the results shares."""
 
 from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Measurements, Row
-from opstrata.verify._text import plain, short_name
+from opstrata.harness.text import plain, short_name
 
 
 def duration(microseconds: float) -> str:
@@ -58,6 +58,8 @@ def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
         name += " *"
     if timing is None:
         return [name, "WRONG" if row.status == "wrong" else "-"]
+    if case.was_busy:
+        return [name, "busy"]
     host = [duration(timing.host_us or 0)] if _has_host_times(results) else []
     share = case.share_of_copy(row)
     speedups = [case.speedup(row, baseline) for baseline in (EAGER, COMPILED)]

@@ -8,7 +8,10 @@ from opstrata.bench._results.records import CaseResult, Row
 from opstrata.bench._results.results import Results
 from opstrata.bench._results.timing import Timing
 
-ChangeKind = Literal["slower", "wrong", "faster", "mended", "unclear", "appeared", "vanished"]
+ChangeKind = Literal[
+    "slower", "wrong", "busy", "faster", "mended", "unclear", "appeared", "vanished"
+]
+FAILING = ("slower", "wrong", "busy")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,8 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        """False after a regression, and if there was nothing to compare."""
-        return self.compared > 0 and all(c.kind not in ("slower", "wrong") for c in self.changes)
+        """False if a kernel is slower or wrong, or if times could not be compared."""
+        return self.compared > 0 and all(change.kind not in FAILING for change in self.changes)
 
 
 def compare(old: Results, new: Results, threshold: float) -> Comparison:
@@ -50,18 +53,24 @@ def compare(old: Results, new: Results, threshold: float) -> Comparison:
         earlier = before.get(key)
         if earlier is None:
             changes.append(Change("appeared", *key))
+        was_busy = earlier is not None and (earlier.was_busy or case.was_busy)
+        if was_busy:
+            run = "new" if case.was_busy else "old"
+            changes.append(Change("busy", *key, note=f"the {run} run lacked its cores; repeat it"))
         rows = [*case.rows, *(earlier.rows if earlier else ())]
         for name in dict.fromkeys(row.name for row in rows if row.role == "kernel"):
             was = earlier.row(name) if earlier else None
             now = case.row(name)
             if earlier and was and now and was.timing and now.timing:
+                if was_busy:
+                    continue
                 compared += 1
                 change = _speed(earlier, case, name, was.timing, now.timing, threshold)
             else:
                 change = _status(case, name, was, now, is_new=earlier is None)
             if change is not None:
                 changes.append(change)
-        if earlier and (change := _selection(earlier, case, threshold)):
+        if earlier and not was_busy and (change := _selection(earlier, case, threshold)):
             changes.append(change)
     return Comparison(tuple(changes), compared, _warnings(old, new))
 
@@ -70,7 +79,7 @@ def _status(
     case: CaseResult, name: str, was: Row | None, now: Row | None, is_new: bool
 ) -> Change | None:
     before, after = (row.status if row else "skipped" for row in (was, now))
-    if before == after or (is_new and after != "wrong"):
+    if after != "wrong" and (before == after or is_new):
         return None
     kind: ChangeKind
     if after == "wrong":
@@ -79,7 +88,8 @@ def _status(
         kind = "vanished"
     else:
         kind = "mended" if before == "wrong" else "appeared"
-    return Change(kind, *case.key, name, note=now.note if now else "")
+    note = now.note if now else ""
+    return Change(kind, *case.key, name, note=f"in both runs: {note}" if before == after else note)
 
 
 def _selection(old: CaseResult, new: CaseResult, threshold: float) -> Change | None:

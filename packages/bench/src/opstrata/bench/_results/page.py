@@ -12,8 +12,8 @@ from typing import Any
 
 from opstrata.bench._results import cells
 from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Measurements
-from opstrata.verify._errors import UsageError
-from opstrata.verify._text import plain, short_name
+from opstrata.harness.errors import UsageError
+from opstrata.harness.text import plain, short_name
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff;
@@ -103,11 +103,11 @@ def _chart(cases: list[CaseResult], colours: dict[str, str]) -> bytes:
     points: dict[tuple[str, str], list[tuple[int, float, float]]] = defaultdict(list)
     for case in cases:
         for row in case.rows:
-            if row.timing is not None:
+            if row.timing is not None and not case.was_busy:
                 point = (max(case.tokens, 1), row.timing.median_us, case.gbps(row) or 0)
                 points[row.name, row.role].append(point)
     for case in cases:
-        if case.copy_gbps and case.bytes:
+        if case.copy_gbps and case.bytes and not case.was_busy:
             point = (max(case.tokens, 1), case.bytes / case.copy_gbps / 1e3, case.copy_gbps)
             points["copy (ceiling)", "ceiling"].append(point)
 

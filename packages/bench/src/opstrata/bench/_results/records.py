@@ -47,6 +47,7 @@ class CaseResult:
         copy_gbps: The bandwidth of a plain copy, as a ceiling.
         control: On a CPU, the times of fixed work in the same rounds, by name.
         rows: The contenders.
+        was_busy: Whether the process lacked its cores. Then its times give no rate and no ratio.
     """
 
     op: str
@@ -60,6 +61,7 @@ class CaseResult:
     copy_gbps: float | None
     control: dict[str, Timing]
     rows: tuple[Row, ...]
+    was_busy: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -71,8 +73,10 @@ class CaseResult:
         return next((row for row in self.rows if (row.name, row.role) == (name, role)), None)
 
     def gbps(self, row: Row) -> float | None:
-        """`bytes` over the row's median time, in GB/s. None if it has no time."""
-        return self.bytes / row.timing.median_us / 1e3 if row.timing else None
+        """`bytes` over the row's median time, in GB/s. None if it has no time to trust."""
+        if row.timing is None or self.was_busy:
+            return None
+        return self.bytes / row.timing.median_us / 1e3
 
     def share_of_copy(self, row: Row) -> float | None:
         """The row's bandwidth as a share of `copy_gbps`, if both are known."""
@@ -82,7 +86,7 @@ class CaseResult:
     def speedup(self, row: Row, baseline: str) -> float | None:
         """The median, over the rounds, of this baseline's time over the row's, if both have one."""
         other = self.row(baseline, "baseline")
-        if row.timing is None or other is None or other.timing is None:
+        if self.was_busy or row.timing is None or other is None or other.timing is None:
             return None
         return paired_ratio(other.timing, row.timing).median
 

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass
 
 from opstrata.bench._results.records import Measurements
 from opstrata.bench._results.terminal import as_text
-from opstrata.verify import _files
-from opstrata.verify._records import read_record
+from opstrata.harness import files, writing
 
 
 @dataclass(frozen=True)
@@ -24,18 +23,18 @@ class Results(Measurements):
         """False if any kernel was wrong."""
         return all(row.status != "wrong" for case in self.cases for row in case.rows)
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: writing.PathLike) -> None:
         """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
-        _files.save(path, "results", asdict(self, dict_factory=_without_missing_rounds))
+        files.save(path, "results", asdict(self, dict_factory=_less_empty_additions))
 
     @classmethod
-    def load(cls, path: _files.PathLike) -> "Results":
+    def load(cls, path: writing.PathLike) -> "Results":
         """What `save` wrote to `path`. Raises ValueError for any other file."""
-        return read_record(cls, _files.load(path, "results"), path)
+        return files.load(path, "results", cls)
 
     def __str__(self) -> str:
         return as_text(self)
 
 
-def _without_missing_rounds(fields: list[tuple[str, object]]) -> dict[str, object]:
-    return {name: value for name, value in fields if name != "rounds_us" or value}
+def _less_empty_additions(fields: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value for name, value in fields if value or name not in ("rounds_us", "was_busy")}

@@ -6,7 +6,7 @@ import re
 
 from opstrata.bench._results import cells
 from opstrata.bench._results.records import COMPILED, EAGER, Measurements
-from opstrata.verify._text import plain
+from opstrata.harness.text import plain
 
 _TIMES = ("median_us", "low_us", "high_us", "host_us")
 
@@ -22,7 +22,7 @@ def as_csv(results: Measurements) -> str:
             values = [
                 *(case.op, case.dtype, case.label, case.tokens, case.count),
                 *(row.name, row.role, row.status, row.selected),
-                *(getattr(row.timing, name, None) for name in _TIMES),
+                *(None if case.was_busy else getattr(row.timing, name, None) for name in _TIMES),
                 *(case.gbps(row), case.share_of_copy(row)),
                 *(case.speedup(row, EAGER), case.speedup(row, COMPILED)),
                 *(row.note, results.hardware.get("name")),

@@ -1,24 +1,10 @@
 """Results as one plain table, which stays aligned in a log or a pipe."""
 
 import textwrap
-from collections.abc import Sequence
 
 from opstrata.bench._results import cells
 from opstrata.bench._results.records import Measurements
-from opstrata.verify._text import plain
-
-
-def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first `left` columns are text and the rest figures. A row may stop early."""
-    count = max(map(len, rows), default=0)
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(count)]
-    return [
-        "  ".join(
-            cell.ljust(widths[i]) if i < left else cell.rjust(widths[i])
-            for i, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    ]
+from opstrata.harness.text import aligned, plain
 
 
 def as_text(results: Measurements) -> str:

@@ -10,11 +10,12 @@ from opstrata.bench._results.records import CaseResult
 from opstrata.bench._results.results import Results
 from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
-from opstrata.bench._workloads.cases import TimedCase, shape_keys
 from opstrata.bench._workloads.plan import Request, TimingPlan, make_plan
-from opstrata.bench._workloads.shapes import from_objects
-from opstrata.verify import _files
-from opstrata.verify._lookup import AnyOp, find_device, find_dtype, find_op
+from opstrata.harness import machine
+from opstrata.harness.calls.case import TimedCase, shape_keys
+from opstrata.harness.calls.shapes import from_objects
+from opstrata.harness.lookup import AnyOp, find_device, find_dtype, find_op
+from opstrata.harness.text import counted
 
 # Takes this rank's cases and yields them, so that it can show how far the run is.
 ShowProgress = Callable[[Sequence[TimedCase]], Iterable[TimedCase]]
@@ -80,5 +81,11 @@ def run_plan(
         notes.append(f"{ranks.size} ranks measured {counts} cases.")
     if len(cases) < len(plan.cases):
         notes.append(f"The run stopped after {len(cases)} of its {len(plan.cases)} cases.")
-    hardware = _files.hardware(ranks.device)
-    return Results(tuple(cases), hardware, _files.versions(), tuple(notes)), error
+    if busy := sum(case.was_busy for case in cases):
+        notes.append(
+            f"The machine was busy: in {counted(busy, 'case')} this process had to wait for its "
+            "cores, so there is no time to give. Run it again when the machine is idle, or with "
+            "fewer threads, as in OMP_NUM_THREADS=1."
+        )
+    hardware = machine.hardware(ranks.device)
+    return Results(tuple(cases), hardware, machine.versions(), tuple(notes)), error

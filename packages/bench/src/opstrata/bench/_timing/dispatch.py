@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.bench._timing.interleaved import Sampler, rounds
+from opstrata.bench._timing.interleaved import Sampler, require_idle, undisturbed_rounds
 from opstrata.core import Op, Priority, direct_register_custom_op, op, register_custom_op
 from opstrata.platforms import Requirement
 from opstrata.signatures import format_signatures
@@ -42,7 +42,9 @@ def measure_dispatch() -> list[DispatchCost]:
     for form, (_, routes) in _routes().items():
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
-                samples = rounds([make() for make in routes.values()], seconds_each=0.2)
+                samplers = [make() for make in routes.values()]
+                samples, was_busy = undisturbed_rounds(samplers, seconds_each=0.2)
+            require_idle(was_busy)
             for route, own in zip(routes, samples, strict=True):
                 ratio = statistics.median(a / b for a, b in zip(own, samples[0], strict=True))
                 costs.append(

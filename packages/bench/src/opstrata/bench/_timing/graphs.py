@@ -13,9 +13,9 @@ import torch
 from opstrata.bench._results.timing import Timing
 from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
 from opstrata.emulator import is_emulated
+from opstrata.harness.tensors import copies_of, tensors_in
 from opstrata.platforms import get_platform
-from opstrata.verify._cuda_graph import capturing
-from opstrata.verify._tensors import copies_of, tensors_in
+from opstrata.verify.internal import capturing
 
 _SECONDS_EACH = 0.05
 

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from opstrata.bench._results.timing import Timing
-from opstrata.verify._tensors import copies_of
+from opstrata.bench._timing import contention
+from opstrata.harness.errors import UsageError
+from opstrata.harness.tensors import copies_of
 
 Arguments = Mapping[str, Any]
 # Takes one sample, and returns its microseconds for each call.
@@ -25,6 +27,9 @@ _MIN_ROUNDS = 9
 _MAX_ROUNDS = 60
 # Where tensors lie in memory changes a time by several percent, which must show in the spread.
 _PLACEMENTS = 3
+# On a busy machine: how often a sample is tried, and how often all the rounds are.
+_TRIES = 3
+_ATTEMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,16 @@ class Contender:
 
 @dataclass(frozen=True)
 class Times:
-    """A timing for each contender in order, and remarks by a contender's position."""
+    """A timing for each contender in order, and remarks by a contender's position.
+
+    If the machine `was_busy`, the timings show that and not the contenders.
+    """
 
     timings: list[Timing]
     copy_gbps: float | None
     control: dict[str, Timing]
     remarks: dict[int, str] = field(default_factory=dict)
+    was_busy: bool = False
 
 
 def time_contenders(
@@ -64,10 +73,11 @@ def time_contenders(
     fixed: dict[str, Callable[[], object]]
     fixed = {"copy": source.clone, "arithmetic": arithmetic, "python": _interpret}
     samplers += [sampler([work], nullcontext, wait) for work in fixed.values()]
-    timings = [Timing.of(samples) for samples in rounds(samplers, 2 * _SECONDS_EACH)]
+    samples, was_busy = undisturbed_rounds(samplers, 2 * _SECONDS_EACH)
+    timings = [Timing.of(each) for each in samples]
     control = dict(zip(fixed, timings[len(contenders) :], strict=True))
     copy_gbps = 2 * source.nbytes / control["copy"].median_us / 1e3
-    return Times(timings[: len(contenders)], copy_gbps, control)
+    return Times(timings[: len(contenders)], copy_gbps, control, was_busy=was_busy)
 
 
 def sampler(
@@ -114,6 +124,41 @@ def rounds(samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH) -> 
     return samples
 
 
+def undisturbed_rounds(
+    samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH
+) -> tuple[list[list[float]], bool]:
+    """Samples from the rounds in which the process had its cores, and False.
+
+    If there are too few of those even at a second attempt, it gives all the samples, and True.
+    """
+    patient = [_Patient(each) for each in samplers]
+    for _ in range(_ATTEMPTS):
+        rounds(patient, seconds_each)
+        count = len(patient[0].samples)
+        clean = [at for at in range(count) if all(each.had_cores[at] for each in patient)]
+        if len(clean) >= min(count, _MIN_ROUNDS):
+            return [[each.samples[at] for at in clean] for each in patient], False
+    return [each.samples for each in patient], True
+
+
+class _Patient:
+    """A sampler that measures again while the machine is busy, and keeps what it has given."""
+
+    def __init__(self, sample: Sampler) -> None:
+        self._sample = sample
+        self.samples: list[float] = []
+        self.had_cores: list[bool] = []
+
+    def __call__(self) -> float:
+        for _ in range(_TRIES):
+            value, had_cores = contention.watched(self._sample)
+            if had_cores:
+                break
+        self.samples.append(value)
+        self.had_cores.append(had_cores)
+        return value
+
+
 def _interpret() -> None:
     sorted(map(str, range(100)))
 
@@ -127,3 +172,8 @@ def _no_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def require_idle(was_busy: bool) -> None:
+    if was_busy:
+        raise UsageError("the machine is too busy to time anything; try again when it is idle")

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from opstrata import kernels
-from opstrata.bench._timing.interleaved import rounds, sampler
+from opstrata.bench._timing.interleaved import require_idle, sampler, undisturbed_rounds
 from opstrata.core import Op
 from opstrata.platforms import use_platform
 from opstrata.signatures import get_input_generator, get_standard_shapes
@@ -72,7 +72,9 @@ def measure_launches() -> list[LaunchCost]:
                     call()
                     bare()
                 launches = _count_launches(call)
-                own, base = rounds([sampler([each], nullcontext) for each in (call, bare)])
+                samplers = [sampler([each], nullcontext) for each in (call, bare)]
+                (own, base), was_busy = undisturbed_rounds(samplers)
+            require_idle(was_busy)
             ratio = statistics.median(a / b for a, b in zip(own, base, strict=True)) / launches
             costs.append(LaunchCost(name, launches, 1e3 * statistics.median(own), ratio))
     return costs

@@ -14,16 +14,16 @@ import torch
 from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Row
 from opstrata.bench._timing.interleaved import Contender
 from opstrata.bench._timing.timers import time_contenders
-from opstrata.bench._workloads.cases import TimedCase, count_tokens
+from opstrata.bench._workloads.cases import count_tokens
 from opstrata.core import Kernel
 from opstrata.emulator import Unsupported
+from opstrata.harness.calls.case import TimedCase
+from opstrata.harness.errors import UsageError, first_line, in_a_line
+from opstrata.harness.lookup import AnyOp
+from opstrata.harness.tensors import copies_of
+from opstrata.harness.text import dtype_name
 from opstrata.platforms import get_platform
-from opstrata.verify._checks.one_call import check_call
-from opstrata.verify._emulator import is_emulated_gpu
-from opstrata.verify._errors import UsageError, first_line, in_a_line
-from opstrata.verify._lookup import AnyOp
-from opstrata.verify._tensors import copies_of
-from opstrata.verify._text import dtype_name
+from opstrata.verify.internal import check_call, is_emulated_gpu
 
 Arguments = Mapping[str, Any]
 _Entry = tuple[Row, Contender | None]
@@ -100,6 +100,7 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
         copy_gbps=None if is_on_emulator else times.copy_gbps,
         control=times.control,
         rows=tuple(rows),
+        was_busy=times.was_busy,
     )
 
 

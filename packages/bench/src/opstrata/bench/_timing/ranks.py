@@ -10,9 +10,9 @@ from typing import TypeVar
 import torch
 from torch import distributed
 
-from opstrata.verify import _files
-from opstrata.verify._errors import UsageError
-from opstrata.verify._lookup import find_device
+from opstrata.harness import machine
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import find_device
 
 T = TypeVar("T")
 
@@ -61,8 +61,8 @@ def join_ranks(device_name: str | None) -> Iterator[Ranks]:
     distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
         ranks = Ranks(device, distributed.get_rank(), distributed.get_world_size())
-        ranks.require_same("hardware", _files.hardware(device)["name"])
-        ranks.require_same("versions", _files.versions())
+        ranks.require_same("hardware", machine.hardware(device)["name"])
+        ranks.require_same("versions", machine.versions())
         yield ranks
     finally:
         distributed.destroy_process_group()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from opstrata.bench._results.ratios import Ratio, paired_ratio
 from opstrata.bench._results.records import CaseResult
 from opstrata.bench._results.timing import Timing
-from opstrata.verify._lookup import AnyOp
+from opstrata.harness.lookup import AnyOp
 
 # A gain below this would not survive the next run, whatever this one's spread.
 _LEAST_GAIN = 0.05

@@ -6,15 +6,15 @@ import inspect
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from opstrata.bench._results.records import CaseResult
 from opstrata.bench._timing.ranks import Ranks
-from opstrata.verify import _files
-from opstrata.verify._errors import UsageError
-from opstrata.verify._lookup import AnyOp
-from opstrata.verify._records import read_record
+from opstrata.harness import files, machine
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import AnyOp
 
 _COVERED_BY_VERSIONS = {*sys.stdlib_module_names, "torch", "triton", "sympy", "mpmath"}
 
@@ -26,6 +26,8 @@ class _Entries:
     cases: dict[str, CaseResult]
     verdicts: dict[str, str]  # Empty for a kernel that passed.
     sources: dict[str, str] | None = None  # The digest of each file of code that was loaded.
+    hardware: dict[str, Any] | None = None
+    versions: dict[str, Any] | None = None
 
 
 class Journal:
@@ -37,7 +39,7 @@ class Journal:
     def __init__(self, profile: Path, ranks: Ranks) -> None:
         self._pattern = glob.escape(profile.name) + ".partial*"
         self._file = profile.with_name(f"{profile.name}.partial{ranks.rank or ''}")
-        self._hardware = _files.hardware(ranks.device)
+        self._hardware = machine.hardware(ranks.device)
         self.cases: dict[str, CaseResult] = {}
         self.verdicts: dict[str, str] = {}
         self._sources = {file: _digest_of(file) for file in _loaded_files()}
@@ -52,8 +54,9 @@ class Journal:
     def save(self) -> None:
         for file in _loaded_files() - self._sources.keys():  # A launcher may import as it runs.
             self._sources[file] = _digest_of(file)
-        entries = asdict(_Entries(self.cases, self.verdicts, self._sources))
-        _files.save(self._file, "journal", {"hardware": self._hardware, **entries})
+        setting = self._hardware, machine.versions()
+        entries = _Entries(self.cases, self.verdicts, self._sources, *setting)
+        files.save(self._file, "journal", asdict(entries))
 
     def discard(self) -> None:
         for file in self._files():
@@ -67,14 +70,13 @@ class Journal:
         found = []
         for file in self._files():
             try:
-                document = _files.load(file, "journal")
-                entries = read_record(_Entries, document, file)
+                entries = files.load(file, "journal", _Entries)
             except UsageError as error:
                 raise UsageError(f"{error}. Delete it to tune from the start") from None
-            setting = document.get("hardware"), document.get("versions")
+            setting = entries.hardware, entries.versions
             sources = (entries.sources or {}).items()
             is_edited = any(_digest_of(source) != digest for source, digest in sources)
-            if setting == (self._hardware, _files.versions()) and not is_edited:
+            if setting == (self._hardware, machine.versions()) and not is_edited:
                 found.append(entries)
         return found
 
@@ -86,12 +88,12 @@ def _all_ran(case: CaseResult, entries: _Entries) -> bool:
 
 def _loaded_files() -> set[str]:
     """Every module and library of this process that a kernel may come from."""
-    files = set(torch.ops.loaded_libraries)
+    loaded = set(torch.ops.loaded_libraries)
     for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and name.partition(".")[0] not in _COVERED_BY_VERSIONS:
-            files.add(str(Path(file).absolute()))
-    return files
+            loaded.add(str(Path(file).absolute()))
+    return loaded
 
 
 def _digest_of(file: str) -> str:

@@ -16,12 +16,17 @@ from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.decide import Decision, RuleFormat, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
 from opstrata.bench._tune.screening import NOT_CHECKED, Candidate
-from opstrata.bench._workloads.cases import TimedCase, count_tokens
+from opstrata.bench._workloads.cases import count_tokens
 from opstrata.bench._workloads.plan import TimingPlan
-from opstrata.verify import _files
-from opstrata.verify._emulator import is_emulated_gpu
-from opstrata.verify._errors import UsageError
-from opstrata.verify._text import dtype_name
+from opstrata.harness import files, machine
+from opstrata.harness.calls.case import TimedCase
+from opstrata.harness.errors import UsageError
+from opstrata.harness.text import counted, dtype_name
+from opstrata.verify.internal import is_emulated_gpu
+
+
+class MachineBusyError(Exception):
+    """Some cases have no times to decide by."""
 
 
 @dataclass(frozen=True)
@@ -65,21 +70,28 @@ def tune(
 
     todo = [case for case in plan.cases if key(case) not in journal.cases]
     for case in progress(ranks.share(todo)):
-        journal.cases[key(case)] = _measure(case, ranks.device, verdict)
+        result = _measure(case, ranks.device, verdict)
+        if not result.was_busy:
+            journal.cases[key(case)] = result
         journal.save()
     done = {name: result for own in ranks.gather(journal.cases) for name, result in own.items()}
+    if missing := sum(key(case) not in done for case in plan.cases):
+        raise MachineBusyError(
+            f"The machine was too busy to time {counted(missing, 'case')}, so no profile was "
+            "written. The others are kept; run the same command again when it is idle."
+        )
     results = [replace(done[key(case)], count=case.count) for case in plan.cases]
     formats = [_format(case, ranks.device) for case in plan.cases]
     decisions = decide(zip(formats, results, strict=True))
 
-    hardware = _files.hardware(ranks.device)
+    hardware = machine.hardware(ranks.device)
     if ranks.rank == 0:
         rules = [decision.as_rule() for decision in decisions if decision.kernel is not None]
         rules += fallbacks(zip(formats, results, strict=True))
-        _files.save(profile, "profile", {"hardware": hardware, "rules": rules})
+        files.save(profile, "profile", {"hardware": hardware, "rules": rules})
     ranks.gather(None)  # No journal goes before the profile is safe.
     journal.discard()
-    measured = Results(tuple(results), hardware, _files.versions(), tuple(plan.notes))
+    measured = Results(tuple(results), hardware, machine.versions(), tuple(plan.notes))
     return Tuning(decisions, measured, len(plan.cases) - len(todo))
 
 

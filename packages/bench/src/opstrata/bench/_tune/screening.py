@@ -10,17 +10,20 @@ from typing import Any
 
 import torch
 
-from opstrata.bench._workloads.cases import TimedCase
 from opstrata.bench._workloads.plan import TimingPlan
+from opstrata.harness.calls.case import TimedCase
+from opstrata.harness.lookup import has_generator
+from opstrata.harness.processes import end_with_parent, ending_of
 from opstrata.platforms import get_platform
-from opstrata.verify._lookup import has_generator
-from opstrata.verify._report.records import why_not_checked
-from opstrata.verify._report.report import Report
-from opstrata.verify._running.isolation import ending_of, run_isolated
-from opstrata.verify._running.job import USUAL_DTYPES, Job
-from opstrata.verify._running.progress import Progress
-from opstrata.verify._running.worker import end_with_parent
-from opstrata.verify._subject import subject_of
+from opstrata.verify import Report
+from opstrata.verify.internal import (
+    USUAL_DTYPES,
+    Job,
+    Progress,
+    run_isolated,
+    subject_of,
+    why_not_checked,
+)
 
 NOT_CHECKED = "not checked: "  # Starts a verdict that is no failure. Journals hold these as text.
 _TIMEOUT = 30.0  # Seconds without progress, as in `opstrata verify`.

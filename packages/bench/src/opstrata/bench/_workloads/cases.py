@@ -1,86 +1,24 @@
-"""Cases: one op at one dtype and shape, from built-in shapes, the user's, or a workload."""
+"""The cases to time: at an op's built-in shapes, at the user's, or at a model's sizes."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstrata.bench._workloads.meta import NoticingMissingValues
 from opstrata.bench._workloads.model_config import ModelSizes, size_keys
-from opstrata.bench._workloads.shapes import Shape
-from opstrata.bench._workloads.workload import Workload, merge_alike
-from opstrata.signatures import Cost, InputGenerator
-from opstrata.verify._errors import UsageError, first_line
-from opstrata.verify._lookup import AnyOp, find_op, generator_for, shapes_for
-from opstrata.verify._tensors import tensors_in
-from opstrata.verify._text import dtype_name, short_name
+from opstrata.harness.calls.case import TimedCase, benchmark_shapes, shape_keys
+from opstrata.harness.calls.shapes import Shape
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import AnyOp, generator_for, shapes_for
+from opstrata.harness.text import short_name
+from opstrata.signatures import Cost
 
 # A CPU needs seconds for each call above this, so built-in shapes stop here.
 _CPU_BYTES = 160 * 2**20
 _CPU_OPERATIONS = 10**10
-# A workload with more different calls of an op than this is measured at each power of two.
-_MAX_CALLS_OF_AN_OP = 32
-
-
-@dataclass(frozen=True)
-class TimedCase:
-    """One op at one dtype and shape, to be timed.
-
-    `make` gives its arguments on a device. `count` is how often a workload made this call, and
-    otherwise 1.
-    """
-
-    op: AnyOp
-    dtype: torch.dtype
-    label: str
-    make: Callable[[torch.device], dict[str, Any]]
-    shape: Shape = field(default_factory=dict)
-    count: int = 1
-
-    def __str__(self) -> str:
-        return f"{short_name(self.op.name)} {dtype_name(self.dtype)} {self.label}"
-
-    def generator(self, device: torch.device) -> InputGenerator:
-        """The op's own, or one that knows no costs and no baselines."""
-        try:
-            return generator_for(self.op, self.dtype, device)
-        except UsageError:
-            return InputGenerator("", "", self.dtype, {}, device=device)
-
-    def arguments(self, device: torch.device) -> dict[str, Any]:
-        try:
-            return self.op.bind(**self.make(device))
-        except UsageError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{self}: {first_line(error)}") from error
-
-    @cached_property
-    def outline(self) -> tuple[dict[str, Any], Any] | None:
-        """The arguments and the result as meta tensors, if the generator can make those."""
-        try:
-            with NoticingMissingValues():
-                arguments = self.arguments(torch.device("meta"))
-                return arguments, self.op.overload(**arguments)
-        except Exception as error:
-            if math.prod(n for n in self.shape.values() if type(n) is int) >= 2**60:
-                raise UsageError(f"{self} needs more than 2^63 bytes of memory") from error
-            if isinstance(error, UsageError):
-                raise
-            if isinstance(error, ValueError | TypeError):
-                raise UsageError(f"{self}: {first_line(error)}") from error
-        return None
-
-    def cost(self, arguments: Mapping[str, Any], result: Any) -> Cost:
-        tensors = list(tensors_in(arguments))
-        own = self.generator(tensors[0].device if tensors else torch.device("cpu")).cost(arguments)
-        written = [arguments[name] for name in self.op.mutates_args]
-        return own or Cost(sum(t.nbytes for t in tensors_in([arguments, result, written])))
 
 
 @dataclass(frozen=True)
@@ -106,28 +44,12 @@ def count_tokens(case: TimedCase, arguments: Mapping[str, Any]) -> TokenCount:
     return TokenCount(name, row_dims, math.prod(shape[: max(len(shape) - row_dims, 0)]))
 
 
-def shape_keys(ops: Iterable[AnyOp]) -> dict[str, Any]:
-    """The keys that these ops' generators take, each with an example of its values."""
-    keys: dict[str, Any] = {}
-    for op in ops:
-        generate = generator_for(op, torch.float32, "cpu").generate
-        own: dict[str, Any] = {
-            p.name: 1 if p.default is p.empty else p.default
-            for p in inspect.signature(generate).parameters.values()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        for shape in _registered(op):
-            own.update({key: value for key, value in shape.items() if value is not None})
-        keys = {**keys, **own}
-    return keys
-
-
 def why_unsized(op: AnyOp, shapes: Sequence[Shape], model: ModelSizes | None) -> str | None:
     """Why the model and these shapes together do not size the op, or None if they do."""
     if model is None:
         return None
     keys = shape_keys([op])
-    needed = size_keys(next(iter(_registered(op)), {}))
+    needed = size_keys(next(iter(benchmark_shapes(op)), {}))
     if "rotary" in keys and "rotary" in model.unknown:
         needed.append("rotary")
     sizes = model.for_op(keys)
@@ -158,7 +80,7 @@ def from_shapes(
     shapes = list(shapes)
     if why_unsized(op, shapes, model) is not None:
         return []
-    keys, first = shape_keys([op]), next(iter(_registered(op)), {})
+    keys, first = shape_keys([op]), next(iter(benchmark_shapes(op)), {})
     sizes = {} if model is None else model.for_op(keys)
     cases: dict[str, TimedCase] = {}
     for shape in shapes:
@@ -190,24 +112,6 @@ def built_in(
     return [case for case in cases if _suits_a_cpu(case)] or cases[:1]
 
 
-def from_workload(workload: Workload, ops: Sequence[AnyOp] | None) -> list[TimedCase]:
-    """The calls of `ops`, or all calls."""
-    cases, calls = [], workload.calls
-    for name in dict.fromkeys(call.op for call in calls):
-        if ops is not None and name not in [op.name for op in ops]:
-            continue
-        try:
-            op = find_op(name)
-        except UsageError:
-            raise UsageError(f"the workload calls {name}; import that op with --load") from None
-        own = [call for call in calls if call.op == name]
-        own = merge_alike(own) if len(own) > _MAX_CALLS_OF_AN_OP else own
-        cases += [TimedCase(op, c.dtype, c.label, c.arguments, count=c.count) for c in own]
-    if not cases:
-        raise UsageError(f"the workload holds no calls{'' if ops is None else ' of these ops'}")
-    return cases
-
-
 def _at(op: AnyOp, dtype: torch.dtype, shape: Shape) -> TimedCase:
     def make(device: torch.device) -> dict[str, Any]:
         return generator_for(op, dtype, device).generate(**shape)
@@ -215,13 +119,6 @@ def _at(op: AnyOp, dtype: torch.dtype, shape: Shape) -> TimedCase:
     return TimedCase(
         op, dtype, " ".join(f"{key}={value}" for key, value in shape.items()), make, shape
     )
-
-
-def _registered(op: AnyOp) -> list[Shape]:
-    try:
-        return shapes_for(op, benchmark=True)
-    except UsageError:
-        return []
 
 
 def _example(op: AnyOp, dtype: torch.dtype) -> dict[str, Any]:

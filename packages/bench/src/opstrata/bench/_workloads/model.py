@@ -1,13 +1,14 @@
 """Find and read the config.json of the model that a user names."""
 
-import difflib
+import json
 import re
 from pathlib import Path
 
 from opstrata.bench._workloads.model_config import ModelSizes, sizes_in
-from opstrata.bench._workloads.shapes import MAX_BYTES
-from opstrata.verify import _files
-from opstrata.verify._errors import UsageError
+from opstrata.harness import files
+from opstrata.harness.calls.shape_files import MAX_BYTES
+from opstrata.harness.errors import UsageError
+from opstrata.platforms.internal import nearest
 
 # Only for suggestions, beside the models in the local cache.
 _WELL_KNOWN = (
@@ -28,7 +29,11 @@ def model_sizes(model: str) -> ModelSizes:
         path = _find_config(model)
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot read the model {model!r:.80}: {error!s:.80}") from None
-    config = _files.parse_json(_files.read_bytes(path, 8 * MAX_BYTES), path)
+    text = files.read_text(path, 8 * MAX_BYTES)
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged or is not JSON: {error}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{path} is not a model's config: it holds no JSON object")
     return sizes_in(config, model)
@@ -72,5 +77,5 @@ def _download(model: str) -> Path:
 
 
 def _suggestion(name: str, known: list[str]) -> str:
-    nearest = difflib.get_close_matches(name, known, n=1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+    found = nearest(name, known)
+    return "" if found is None else f"; did you mean {found!r}?"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opstrata.bench._workloads.shapes import whole_number
-from opstrata.verify._errors import UsageError
+from opstrata.harness.calls.shapes import whole_number
+from opstrata.harness.errors import UsageError
 
 # Each shape key, and the names that configs give it. The first that is present counts.
 _NAMES = {

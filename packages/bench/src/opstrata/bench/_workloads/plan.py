@@ -5,24 +5,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opstrata.bench._workloads.cases import (
-    TimedCase,
-    built_in,
-    from_shapes,
-    from_workload,
-    shape_keys,
-    why_unsized,
-    without_sizes,
-)
-from opstrata.bench._workloads.memory import too_large
+from opstrata.bench._workloads.cases import built_in, from_shapes, why_unsized, without_sizes
 from opstrata.bench._workloads.model_config import ModelSizes
-from opstrata.bench._workloads.shapes import Shape
-from opstrata.bench._workloads.workload import Workload
 from opstrata.core import registered_ops
+from opstrata.harness.calls.case import TimedCase, from_workload, shape_keys
+from opstrata.harness.calls.memory import too_large
+from opstrata.harness.calls.shapes import Shape
+from opstrata.harness.calls.workload import Workload
+from opstrata.harness.errors import UsageError, unknown
+from opstrata.harness.lookup import AnyOp, has_generator
+from opstrata.harness.text import short_name
 from opstrata.platforms import get_platform
-from opstrata.verify._errors import UsageError, unknown
-from opstrata.verify._lookup import AnyOp, has_generator
-from opstrata.verify._text import short_name
 
 # With nothing asked for, a CPU shows these, which every layer of a decoder runs. Compiling takes
 # seconds for each op and shape, and the first run should end in a minute or two.

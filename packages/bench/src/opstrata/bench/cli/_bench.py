@@ -9,8 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opstrata.bench.cli import _measuring as options
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Kernels, Load, Ops, console, stop_for
-from opstrata.verify._errors import UsageError
+from opstrata.harness.command.options import (
+    Device,
+    Dtypes,
+    Json,
+    Kernels,
+    Load,
+    Ops,
+    Shape,
+    check_outputs,
+    console,
+    stop_for,
+)
+from opstrata.harness.errors import UsageError
 
 if TYPE_CHECKING:
     from opstrata.bench._results.results import Results
@@ -29,7 +40,7 @@ Dispatch = Annotated[
 def bench(
     ops: Ops = None,
     model: options.Model = None,
-    shape: options.Shape = None,
+    shape: Shape = None,
     shapes: options.ShapesFile = None,
     workload: options.WorkloadFile = None,
     everything: options.Everything = False,
@@ -55,7 +66,7 @@ def bench(
     from opstrata.bench._workloads.plan import make_plan
 
     inputs = [shapes, workload, model, *(load or ())]
-    options.check_outputs([json, html, csv, markdown], inputs)
+    check_outputs([json, html, csv, markdown], inputs)
     if dispatch:
         others = (
             ops,
@@ -96,7 +107,7 @@ def _show_and_save(
     renderers: "Sequence[tuple[Path | None, Callable[[Results], str]]]",
 ) -> None:
     """A destination that fails keeps the results from no other."""
-    from opstrata.verify._files import write_text
+    from opstrata.harness.writing import write_text
 
     def save_as(path: Path, render: "Callable[[Results], str]") -> None:
         write_text(path, render(results))
@@ -111,9 +122,9 @@ def _show_and_save(
 
 
 def _print_dispatch(json: Path | None) -> None:
-    from opstrata.bench._results.terminal import aligned
     from opstrata.bench._timing.dispatch import BASELINE, measure_dispatch
-    from opstrata.verify import _files
+    from opstrata.harness import files, machine
+    from opstrata.harness.text import aligned
 
     costs = measure_dispatch()
     first = [cost for cost in costs if cost.route == BASELINE]
@@ -123,21 +134,21 @@ def _print_dispatch(json: Path | None) -> None:
     table.append([f"{BASELINE}, in ns", *(f"{c.nanoseconds:.0f}" for c in first)])
     console.print(
         f"An empty body with three tensors and a float, as a ratio to {BASELINE}.",
-        f"{_files.hardware('cpu')['name']}, torch {_files.versions()['torch']}\n",
+        f"{machine.hardware('cpu')['name']}, torch {machine.versions()['torch']}\n",
         *aligned(table),
         sep="\n",
         soft_wrap=True,
     )
     launches = _print_launches()
     if json is not None:
-        payload = {"hardware": _files.hardware("cpu"), "costs": [asdict(cost) for cost in costs]}
-        _files.save(json, "dispatch", {**payload, "launches": launches})
+        payload = {"hardware": machine.hardware("cpu"), "costs": [asdict(cost) for cost in costs]}
+        files.save(json, "dispatch", {**payload, "launches": launches})
 
 
 def _print_launches() -> list[dict[str, object]]:
-    from opstrata.bench._results.terminal import aligned
     from opstrata.emulator import is_emulated
-    from opstrata.verify._emulator import HAS_TRITON
+    from opstrata.harness.text import aligned
+    from opstrata.verify.internal import HAS_TRITON
 
     if not HAS_TRITON or is_emulated():
         console.print("\nLaunches were not timed: that needs triton, and no emulator.")

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from opstrata.bench.cli._measuring import check_outputs
-from opstrata.bench.cli._shared import Json, console, errors
-from opstrata.verify._errors import UsageError
+from opstrata.harness.command.options import Json, check_outputs, console, errors
+from opstrata.harness.errors import UsageError
 
 Threshold = Annotated[
     float, typer.Option("--threshold", metavar="PERCENT", help="The slowdown that is tolerated.")
@@ -21,11 +20,12 @@ def compare(
     threshold: Threshold = 10.0,
     json: Json = None,
 ) -> None:
-    """Fail if a kernel became wrong, or slower beyond both the threshold and the noise."""
+    """Fail if a kernel is wrong, or became slower beyond both the threshold and the noise."""
+    from opstrata.bench._results.compare import FAILING
     from opstrata.bench._results.compare import compare as compare_runs
     from opstrata.bench._results.results import Results
-    from opstrata.verify import _files
-    from opstrata.verify._text import plain, short_name
+    from opstrata.harness import files
+    from opstrata.harness.text import plain, short_name
 
     if not 0 <= threshold < 1e6:
         raise UsageError(f"--threshold is a percentage of 0 or more, such as 10; got {threshold}")
@@ -34,15 +34,16 @@ def compare(
     found = compare_runs(before, after, threshold / 100)
     for warning in found.warnings:
         errors.print(f"warning: {plain(warning)}", soft_wrap=True)
-    failed = [change for change in found.changes if change.kind in ("slower", "wrong")]
+    failed = [change for change in found.changes if change.kind in FAILING]
     for change in (*failed, *(c for c in found.changes if c not in failed)):
         kind = change.kind.upper() if change in failed else change.kind
         ratio = f"{change.ratio:.2f}x the time" if change.ratio else None
         details = ", ".join(filter(None, [change.kernel, ratio, change.note]))
         line = f"{kind:<9}{short_name(change.op)} {change.dtype} {change.label}: {details}"
         console.print(plain(line.removesuffix(": ")), soft_wrap=True)
+    regressions = sum(change.kind != "busy" for change in failed)
     console.print(
-        f"Timings compared: {found.compared}. Regressions: {len(failed)} "
+        f"Timings compared: {found.compared}. Regressions: {regressions} "
         f"(threshold {threshold:g}%).",
         soft_wrap=True,
     )
@@ -50,5 +51,5 @@ def compare(
         errors.print("FAILED: the two runs have no timed kernel in common", soft_wrap=True)
     if json is not None:
         header = {"hardware": after.hardware, "ok": found.ok, "threshold_percent": threshold}
-        _files.save(json, "comparison", {**header, **asdict(found)})
+        files.save(json, "comparison", {**header, **asdict(found)})
     raise typer.Exit(0 if found.ok else 1)

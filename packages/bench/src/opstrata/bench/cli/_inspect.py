@@ -9,8 +9,17 @@ from typing import Annotated
 import typer
 
 from opstrata.bench.cli import _measuring as options
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console
-from opstrata.verify._errors import UsageError
+from opstrata.harness.command.options import (
+    Device,
+    Dtypes,
+    Json,
+    Load,
+    Ops,
+    Shape,
+    check_outputs,
+    console,
+)
+from opstrata.harness.errors import UsageError
 
 Platform = Annotated[
     str | None,
@@ -23,16 +32,15 @@ Profile = Annotated[
 
 def info(device: Device = None, json: Json = None) -> None:
     """Show the hardware, the versions and the settings that opstrata sees."""
-    from opstrata.bench._results.terminal import aligned
-    from opstrata.verify import _files
-    from opstrata.verify._lookup import find_device
-    from opstrata.verify._text import plain
+    from opstrata.harness import files, machine
+    from opstrata.harness.lookup import find_device
+    from opstrata.harness.text import aligned, plain
 
-    options.check_outputs([json], ())
-    hardware = _files.hardware(find_device(device))
+    check_outputs([json], ())
+    hardware = machine.hardware(find_device(device))
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     settings = {name: value for name, value in os.environ.items() if name.startswith("OPSTRATA_")}
-    shown = {**hardware, **_files.versions(), "C++ compiler": compiler or "none found", **settings}
+    shown = {**hardware, **machine.versions(), "C++ compiler": compiler or "none found", **settings}
     rows = []
     for name, value in shown.items():
         if name.endswith("_bytes") and value:
@@ -44,21 +52,18 @@ def info(device: Device = None, json: Json = None) -> None:
             rows.append([name, plain(value)])
     console.print(*aligned(rows, left=2), sep="\n", soft_wrap=True)
     if json is not None:
-        _files.save(
-            json, "info", {"hardware": hardware, "compiler": compiler, "settings": settings}
-        )
+        files.save(json, "info", {"hardware": hardware, "compiler": compiler, "settings": settings})
 
 
 def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
     """List the ops, their kernels from the highest priority down, and their shape keys."""
-    from opstrata.bench._lookup import find_ops, load_modules
-    from opstrata.bench._results.terminal import aligned
-    from opstrata.bench._workloads.cases import shape_keys
-    from opstrata.verify import _files
-    from opstrata.verify._lookup import has_generator
-    from opstrata.verify._text import plain, short_name
+    from opstrata.harness import files
+    from opstrata.harness.calls.case import shape_keys
+    from opstrata.harness.loading import load_modules
+    from opstrata.harness.lookup import find_ops, has_generator
+    from opstrata.harness.text import aligned, plain, short_name
 
-    options.check_outputs([json], load or ())
+    check_outputs([json], load or ())
     load_modules(load or ())
     listed, rows = [], [["op", "kernels", "shape keys"]]
     for op in find_ops(ops):
@@ -70,14 +75,14 @@ def list_(ops: Ops = None, load: Load = None, json: Json = None) -> None:
         )
     console.print(*aligned(rows, left=3), sep="\n", soft_wrap=True)
     if json is not None:
-        _files.save(json, "list", {"ops": listed})
+        files.save(json, "list", {"ops": listed})
 
 
 def explain(
     ops: Ops = None,
     platform: Platform = None,
     dtypes: Dtypes = None,
-    shape: options.Shape = None,
+    shape: Shape = None,
     model: options.Model = None,
     profile: Profile = None,
     device: Device = None,
@@ -88,15 +93,15 @@ def explain(
     import torch
 
     from opstrata.bench._workloads.cases import from_shapes, why_unsized
-    from opstrata.bench._workloads.memory import too_large
     from opstrata.bench._workloads.plan import ops_with_inputs
     from opstrata.core import load_profile
+    from opstrata.harness import files
+    from opstrata.harness.calls.memory import too_large
+    from opstrata.harness.lookup import find_device
+    from opstrata.harness.text import plain
     from opstrata.platforms import use_platform
-    from opstrata.verify import _files
-    from opstrata.verify._lookup import find_device
-    from opstrata.verify._text import plain
 
-    options.check_outputs([json], [profile, model, *(load or ())])
+    check_outputs([json], [profile, model, *(load or ())])
     request = options.CaseOptions(ops, load, None, dtypes, model, shape).parse()
     where = find_device(device)
     cases = []
@@ -124,4 +129,4 @@ def explain(
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from error
     if json is not None:
-        _files.save(json, "explain", {"explanations": answers})
+        files.save(json, "explain", {"explanations": answers})

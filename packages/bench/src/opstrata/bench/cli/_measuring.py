@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opstrata.bench.cli._shared import errors
-from opstrata.verify._errors import UsageError
+from opstrata.harness.command.options import errors
+from opstrata.harness.errors import UsageError
 
 if TYPE_CHECKING:
-    from opstrata.bench._workloads.cases import TimedCase
     from opstrata.bench._workloads.plan import Request
+    from opstrata.harness.calls.case import TimedCase
 
 Model = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="A Hugging Face id, a folder or a config.json."),
-]
-Shape = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="KEY=N,N", help="Such as tokens=1,512. Repeats, for each key."),
 ]
 ShapesFile = Annotated[
     Path | None, typer.Option("--shapes", metavar="PATH", help="A CSV or JSON file of shapes.")
@@ -52,23 +47,24 @@ class CaseOptions:
     everything: bool = False
 
     def parse(self) -> Request:
-        from opstrata.bench import _lookup
-        from opstrata.bench._workloads.cases import shape_keys
         from opstrata.bench._workloads.model import model_sizes
         from opstrata.bench._workloads.plan import Request, ops_with_inputs
-        from opstrata.bench._workloads.shapes import check_count, from_file, from_flags
-        from opstrata.bench._workloads.workload import Workload
-        from opstrata.verify._lookup import find_dtype
+        from opstrata.harness.calls.case import shape_keys
+        from opstrata.harness.calls.shape_files import from_file
+        from opstrata.harness.calls.shapes import check_count, from_flags
+        from opstrata.harness.calls.workload import Workload
+        from opstrata.harness.loading import load_modules
+        from opstrata.harness.lookup import find_dtype, find_ops
 
-        _lookup.load_modules(self.load or ())
-        ops = _lookup.find_ops(self.ops) if self.ops else []
+        load_modules(self.load or ())
+        ops = find_ops(self.ops) if self.ops else []
         dtypes = list(dict.fromkeys(map(find_dtype, self.dtypes or ())))
         shapes = []
         if self.shape:
             shapes = from_flags(self.shape, shape_keys(ops or ops_with_inputs()))
         if self.shapes is not None:
             # One file may serve several ops, so it may have columns that these do not use.
-            listed = from_file(self.shapes, shape_keys([*ops_with_inputs(), *ops]))
+            listed = from_file(self.shapes, shape_keys([*ops_with_inputs(), *ops]), _say)
             if twice := sorted({k for s in listed for k in s} & {k for s in shapes for k in s}):
                 raise UsageError(f"{twice[0]} is in both --shape and {self.shapes}; keep one")
             check_count(len(listed) * len(shapes))
@@ -88,7 +84,7 @@ class CaseOptions:
 
 def show_progress(cases: Sequence[TimedCase]) -> Iterator[TimedCase]:
     """One changing line on a terminal, and a line for each case in a log."""
-    from opstrata.verify._text import plain
+    from opstrata.harness.text import plain
 
     labels = [f"[{n}/{len(cases)}] {plain(case)}" for n, case in enumerate(cases, 1)]
     for label, case in zip(labels, cases, strict=True):
@@ -103,16 +99,5 @@ def show_progress(cases: Sequence[TimedCase]) -> Iterator[TimedCase]:
             errors.print(" " * (errors.width - 1), end="\r")
 
 
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | str | None]) -> None:
-    from opstrata.verify._files import check_writable, is_stream
-
-    # An input may also be a model's folder, or a module's name.
-    names = [f"{path}{end}" for path in inputs if path for end in ("", "/config.json", ".py")]
-    taken = {Path(os.path.realpath(name)) for name in names}
-    for path in filter(None, outputs):
-        check_writable(path)
-        if is_stream(path) and not path.is_file():
-            continue
-        if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
+def _say(text: str) -> None:
+    errors.print(text, soft_wrap=True)

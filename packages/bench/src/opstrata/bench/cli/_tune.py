@@ -10,8 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opstrata.bench.cli import _measuring as options
-from opstrata.bench.cli._shared import Device, Dtypes, Json, Load, Ops, console, errors
-from opstrata.verify._errors import UsageError
+from opstrata.harness.command.options import (
+    Device,
+    Dtypes,
+    Json,
+    Load,
+    Ops,
+    Shape,
+    check_outputs,
+    console,
+    errors,
+)
+from opstrata.harness.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +39,7 @@ def tune(
     output: Output = Path("profile.json"),
     workload: options.WorkloadFile = None,
     model: options.Model = None,
-    shape: options.Shape = None,
+    shape: Shape = None,
     shapes: options.ShapesFile = None,
     everything: options.Everything = False,
     dtypes: Dtypes = None,
@@ -44,7 +54,7 @@ def tune(
     from opstrata.bench._timing.ranks import join_ranks
     from opstrata.bench._tune import run
 
-    options.check_outputs([output, json], [shapes, workload, model, *(load or ())])
+    check_outputs([output, json], [shapes, workload, model, *(load or ())])
     if output.exists() and not output.is_file():
         raise UsageError(f"cannot write a profile to {output}; name a file")
     choices = options.CaseOptions(
@@ -54,6 +64,9 @@ def tune(
         make_plan = partial(_plan, choices, ranks.device)
         try:
             tuning = run.tune(make_plan, output, ranks, options.show_progress)
+        except run.MachineBusyError as error:
+            errors.print(str(error), soft_wrap=True)
+            raise typer.Exit(1) from None
         except KeyboardInterrupt:
             errors.print("\nInterrupted. Finished cases are kept; run the same command to resume.")
             raise typer.Exit(130) from None
@@ -78,9 +91,8 @@ def _plan(choices: options.CaseOptions, device: torch.device) -> TimingPlan:
 
 def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
     from opstrata.bench._results.cells import duration, machine
-    from opstrata.bench._results.terminal import aligned
     from opstrata.bench._tune.screening import NOT_CHECKED
-    from opstrata.verify._text import plain, short_name
+    from opstrata.harness.text import aligned, plain, short_name
 
     rows = [["op", "dtypes", "tokens", "kernel", "why", "calls", "before", "after"]]
     for each in tuning.decisions:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 def cache_folder(part: str) -> Path:
     """Under OPSTRATA_CACHE_DIR, or else the user's cache. Temporary if that cannot be written."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    folder = Path(os.environ.get("OPSTRATA_CACHE_DIR") or Path(home, "opstrata"), "emulator", part)
+    import platformdirs  # Only now, so that a checkout on a real GPU can do without it.
+
+    root = os.environ.get("OPSTRATA_CACHE_DIR") or platformdirs.user_cache_dir("opstrata")
+    folder = Path(root, "emulator", part)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

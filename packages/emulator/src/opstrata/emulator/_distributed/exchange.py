@@ -5,13 +5,13 @@ import ctypes
 
 import torch
 
-from opstrata.emulator._distributed.carrier import Finish
 from opstrata.emulator._distributed.collectives import Call
 from opstrata.emulator._distributed.deadlock import Wait
 from opstrata.emulator._distributed.faults import Place, raise_unless_allowed
 from opstrata.emulator._distributed.groups import Group
 from opstrata.emulator._distributed.regions import Region
 from opstrata.emulator._distributed.terms import Terms, described, require_agreement, terms_with
+from opstrata.emulator._distributed.transport.carrier import Finish
 from opstrata.emulator._distributed.world import Trouble
 
 # NCCL_BUFFSIZE's default. A larger send is taken to need its receive in order to end.

@@ -19,7 +19,7 @@ def emulated_distributed() -> Iterator[None]:
     from opstrata.emulator._distributed.kernels import registered_kernels
     from opstrata.emulator._distributed.methods import method_patches
     from opstrata.emulator._distributed.nccl import nccl_patches
-    from opstrata.emulator._distributed.store import store_patches
+    from opstrata.emulator._distributed.transport.store import store_patches
 
     with patched([*nccl_patches(), *store_patches(), *method_patches()]), registered_kernels():
         yield

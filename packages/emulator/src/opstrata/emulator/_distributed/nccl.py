@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from opstrata.emulator._base.patching import Patch, variables_set
-from opstrata.emulator._distributed.meeting import with_world
+from opstrata.emulator._distributed.transport.meeting import with_world
 from opstrata.emulator._runtime.session import unsupported
 
 # gloo connects its ranks as the group is made, so that making one is a barrier.

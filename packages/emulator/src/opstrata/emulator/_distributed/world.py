@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opstrata.emulator._base.findings import Kind
-from opstrata.emulator._distributed.carrier import Carrier
 from opstrata.emulator._distributed.deadlock import Notice, Wait, deadlocked_with
 from opstrata.emulator._distributed.status import Status, Watch, own_status
-from opstrata.emulator._distributed.wire import Wire
+from opstrata.emulator._distributed.transport.carrier import Carrier
+from opstrata.emulator._distributed.transport.wire import Wire
 
 _TICK = 0.02  # In seconds.
 # A wait is told to the others after this many. A thread that has made no call yet is unknown, and

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from opstrata.emulator._runtime.allowing import Allowances
 from opstrata.emulator._runtime.session import EmulatedGpu, Session
 from opstrata.emulator._session.preset import Preset, check_extensions
-from opstrata.emulator._session.preset_files import load_preset, locate_preset
+from opstrata.emulator._session.presetting.files import load_preset, locate_preset
 
 if TYPE_CHECKING:
     from opstrata.platforms import Platform
@@ -54,8 +54,8 @@ class Options:
     def started(self) -> Iterator[Session]:
         # Imported here, since pytest imports this package in every run and torch takes seconds.
         from opstrata.emulator._session.installation import running
-        from opstrata.emulator._session.preset_effects import applied
-        from opstrata.emulator._session.preset_hints import suggesting_presets
+        from opstrata.emulator._session.presetting.effects import applied
+        from opstrata.emulator._session.presetting.hints import suggesting_presets
         from opstrata.emulator._torch.runtime import NativeRuntime
 
         platform, preset = find_platform(self.gpu), self._preset()

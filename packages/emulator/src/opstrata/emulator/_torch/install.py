@@ -12,7 +12,8 @@ from opstrata.emulator._base.patching import Patch, patched, variables_set
 from opstrata.emulator._torch import cuda, events, order, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
-from opstrata.emulator._torch.ops import attention_choice, libraries, registration
+from opstrata.emulator._torch.ops import libraries, registration
+from opstrata.emulator._torch.ops.attention import choice as attention_choice
 from opstrata.emulator._torch.runtime import NativeRuntime, runtime
 from opstrata.platforms import Platform, use_platform
 from opstrata.platforms.internal import detect
@@ -47,6 +48,7 @@ def emulated_torch() -> Iterator[None]:
         *order.fault_handler_patches(),
         (detect, "_started_gpus", _gpus),
         (detect, "_unstarted_gpus", _gpus),
+        (detect, "gpus_are_emulated", True),
     ]
     with ExitStack() as stack:
         stack.enter_context(_in_place_of_cuda(has_real_gpu()))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Arguments, Results, copies_of, replaced, tensors_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
@@ -13,7 +14,6 @@ from opstrata.verify._findings import Failed, Fault, Invalid, Kind, TooLarge
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, mismatch, roughly
 from opstrata.verify._oracle.noise import GAIN, TF32_ERROR, unit
-from opstrata.verify._tensors import Arguments, Results, copies_of, replaced, tensors_of
 
 _LEAST_ERROR = 2.0**-11  # A backward cancels more than a forward does.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opstrata.core.internal import InputSnapshot
+from opstrata.harness.tensors import Arguments, Results, distinct, replaced, tensors_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.errors import spell_place
 from opstrata.verify._checks.poison import POISONS, Poisoning
@@ -17,13 +18,6 @@ from opstrata.verify._inputs.layouts import place
 from opstrata.verify._lending import on_device
 from opstrata.verify._oracle.compare import as_fault
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
-    Arguments,
-    Results,
-    distinct,
-    replaced,
-    tensors_of,
-)
 
 _CPU = torch.device("cpu")
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from opstrata.harness.tensors import Arguments, bits, count_elements, describe, tensors_of
 from opstrata.verify._checks import backward, host, overflow, repeated, stream, token_counts
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Observations, Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._oracle.accidents import broadcasts_by_accident
-from opstrata.verify._tensors import Arguments, bits, count_elements, describe, tensors_of
 
 _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
     Check.STATE: repeated.check_later_calls,

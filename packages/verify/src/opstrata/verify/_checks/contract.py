@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from opstrata.core.internal import aliases, differences, wrong_strides
+from opstrata.harness.tensors import Arguments, tensors_of
 from opstrata.verify._checks.call import Outcome
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import as_fault, mismatch
 from opstrata.verify._oracle.rough import Expectation
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, tensors_of
 
 
 def breaches(

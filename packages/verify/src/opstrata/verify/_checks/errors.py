@@ -12,9 +12,9 @@ import torch
 
 from opstrata.emulator import Hazard, KernelFault, Unsupported
 from opstrata.emulator import Kind as EmulatorKind
+from opstrata.harness.errors import in_a_line
 from opstrata.verify import _triton
 from opstrata.verify._emulator import BuildError, HostPointer
-from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Fault, Kind, NotChecked, NotRun, Raised
 
 # A report's name for each kind of the emulator's faults, where the two differ.

@@ -10,16 +10,16 @@ import torch
 
 from opstrata.emulator import KernelFault, Unsupported
 from opstrata.emulator import Kind as EmulatorKind
+from opstrata.harness.errors import in_a_line
+from opstrata.harness.tensors import Arguments, copy_of, map_tensors, tensors_in
 from opstrata.verify import _emulator, _triton
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_hazard, place_of
 from opstrata.verify._checks.target import usual_gpu
 from opstrata.verify._checks.trial import Trial
-from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._lending import Lending, on_device
-from opstrata.verify._tensors import Arguments, copy_of, map_tensors, tensors_in
 
 _SECOND_GPU = torch.device("cuda", 1)
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opstrata.harness.tensors import tensors_in, untouched
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget, view_on_gpu
 from opstrata.verify._inputs.layouts import dense_strides, order_of
 from opstrata.verify._oracle import aten
-from opstrata.verify._tensors import tensors_in, untouched
 
 MOST_COMPUTED = 2**24  # Elements.
 _MOST_OPS = 2_000  # More means a loop over the rows.

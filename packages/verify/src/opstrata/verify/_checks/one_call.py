@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from opstrata.emulator import Unsupported
+from opstrata.harness.lookup import AnyOp
+from opstrata.harness.tensors import Arguments, copies_of
 from opstrata.verify._checks.call import snapshot_of
 from opstrata.verify._emulator import reporting
 from opstrata.verify._findings import Fault, Kind
-from opstrata.verify._lookup import AnyOp
 from opstrata.verify._oracle.compare import Criteria, as_fault
 from opstrata.verify._oracle.rough import expect
 from opstrata.verify._subject import subject_of
-from opstrata.verify._tensors import Arguments, copies_of
 
 
 def check_call(op: AnyOp, function: Callable[..., Any], arguments: Arguments) -> str | None:

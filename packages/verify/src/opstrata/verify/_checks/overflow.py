@@ -13,21 +13,8 @@ from torch import Tensor
 
 from opstrata.emulator import KernelFault
 from opstrata.emulator import Kind as EmulatorKind
-from opstrata.verify import _emulator
-from opstrata.verify._checks.call import KernelCall, Outcome
-from opstrata.verify._checks.errors import from_kernel_fault
-from opstrata.verify._checks.huge_tensors import MOST_COMPUTED, skipping_huge_work
-from opstrata.verify._checks.target import usual_gpu
-from opstrata.verify._checks.trial import Trial
-from opstrata.verify._errors import in_a_line
-from opstrata.verify._findings import Failed, Invalid, NotRun
-from opstrata.verify._inputs.case import Case
-from opstrata.verify._inputs.example import tiled
-from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
-from opstrata.verify._inputs.roles import IntegerRoles, extents_of
-from opstrata.verify._inputs.segments import Extent, Form
-from opstrata.verify._lending import lent_to
-from opstrata.verify._tensors import (
+from opstrata.harness.errors import in_a_line
+from opstrata.harness.tensors import (
     Arguments,
     Results,
     copy_of,
@@ -36,6 +23,19 @@ from opstrata.verify._tensors import (
     tensors_of,
     untouched,
 )
+from opstrata.verify import _emulator
+from opstrata.verify._checks.call import KernelCall, Outcome
+from opstrata.verify._checks.errors import from_kernel_fault
+from opstrata.verify._checks.huge_tensors import MOST_COMPUTED, skipping_huge_work
+from opstrata.verify._checks.target import usual_gpu
+from opstrata.verify._checks.trial import Trial
+from opstrata.verify._findings import Failed, Invalid, NotRun
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._inputs.example import tiled
+from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
+from opstrata.verify._inputs.roles import IntegerRoles, extents_of
+from opstrata.verify._inputs.segments import Extent, Form
+from opstrata.verify._lending import lent_to
 from opstrata.verify._triton import is_compile_error
 
 _WELL_PAST = 1.25 * INT32_RANGE

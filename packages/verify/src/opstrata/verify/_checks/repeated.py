@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from opstrata.harness.tensors import bits, copies_of, copy_of, fingerprint, tensors_of
 from opstrata.verify import _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._cuda_graph import capturing
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._tensors import bits, copies_of, copy_of, fingerprint, tensors_of
 
 _MOST_TENSORS_RENEWED = 4
 

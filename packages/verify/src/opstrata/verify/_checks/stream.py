@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
+from opstrata.harness.tensors import Results, copies_of, copy_of, distinct, tensors_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._findings import Failed
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._tensors import Results, copies_of, copy_of, distinct, tensors_of
 
 _DELAY = 50_000_000  # Cycles of a real GPU: long enough for the host to run the launcher.
 

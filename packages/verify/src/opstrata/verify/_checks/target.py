@@ -9,6 +9,7 @@ import torch
 
 from opstrata.core import Kernel
 from opstrata.emulator import is_emulated
+from opstrata.harness.tensors import Arguments, copies_of, tensors_in, tensors_of
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import FormatSignature
 from opstrata.verify import _emulator, _torch, _triton
@@ -16,7 +17,6 @@ from opstrata.verify._checks.errors import explained
 from opstrata.verify._findings import Failed, Raised
 from opstrata.verify._lending import Lending
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, copies_of, tensors_in, tensors_of
 
 T = TypeVar("T")
 

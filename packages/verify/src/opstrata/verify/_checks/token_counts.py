@@ -4,13 +4,7 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from opstrata.verify import _emulator, _triton
-from opstrata.verify._checks.call import KernelCall, Outcome
-from opstrata.verify._checks.trial import Trial
-from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
-from opstrata.verify._inputs.case import Case
-from opstrata.verify._oracle.rough import agree
-from opstrata.verify._tensors import (
+from opstrata.harness.tensors import (
     Arguments,
     Results,
     bits,
@@ -19,7 +13,13 @@ from opstrata.verify._tensors import (
     replaced,
     tensors_of,
 )
-from opstrata.verify._text import listed
+from opstrata.harness.text import listed
+from opstrata.verify import _emulator, _triton
+from opstrata.verify._checks.call import KernelCall, Outcome
+from opstrata.verify._checks.trial import Trial
+from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
+from opstrata.verify._inputs.case import Case
+from opstrata.verify._oracle.rough import agree
 
 # Triton tells none of these apart, and they round up to the same power of two.
 _ALIKE_COUNTS = (17, 19, 21, 23)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from opstrata.harness.errors import in_a_line
+from opstrata.harness.tensors import Arguments, Results, copies_of, replaced, tensors_of
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.contract import breaches
 from opstrata.verify._checks.errors import from_hazard, spell_place
 from opstrata.verify._checks.target import Target
-from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import RANDOM, Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
@@ -21,7 +22,6 @@ from opstrata.verify._inputs.values import ORDINARY, refilled, special_in
 from opstrata.verify._oracle.compare import Criteria
 from opstrata.verify._oracle.nonfinite import lost_nan, well_defined
 from opstrata.verify._oracle.rough import Expectation, RoughExpectation, expect
-from opstrata.verify._tensors import Arguments, Results, copies_of, replaced, tensors_of
 
 _REFERENCE_OPS_IF_GROWN = 3_000
 _KEPT_EXPECTATIONS = 3

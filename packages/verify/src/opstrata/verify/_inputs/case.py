@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opstrata.verify._errors import UsageError, unknown
+from opstrata.harness.errors import UsageError, unknown
 from opstrata.verify._inputs.integers import INTEGER_KINDS
 from opstrata.verify._inputs.layouts import LAYOUTS
 from opstrata.verify._inputs.values import FLOAT_KINDS

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Arguments, bits, copy_of, is_number_type, replaced, tensors_of
+from opstrata.harness.text import listed
 from opstrata.signatures import InputGenerator
 from opstrata.verify._inputs.integers import is_sorted, made_consistent
 from opstrata.verify._inputs.layouts import dense_strides, order_of
 from opstrata.verify._inputs.roles import IntegerRoles, Range, extents_of
 from opstrata.verify._inputs.segments import Extent, Form, rescaled
-from opstrata.verify._tensors import Arguments, bits, copy_of, is_number_type, replaced, tensors_of
-from opstrata.verify._text import listed
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Arguments, are_identical, copy_of, replaced, tensors_of
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.roles import LARGE_COUNT, IntegerRoles, Range, extents_of
 from opstrata.verify._oracle.accidents import is_meant, watched_results
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, are_identical, copy_of, replaced, tensors_of
 
 # How far each kind is from the edge of a block.
 _EDGES = {"below-edges": -1, "edges": 0, "above-edges": 1}

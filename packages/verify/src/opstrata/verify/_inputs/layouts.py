@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import bits, distinct, span, untouched_bytes
 from opstrata.verify import _emulator
 from opstrata.verify._assumptions import Assumptions, Premise
-from opstrata.verify._tensors import bits, distinct, span, untouched_bytes
 
 GUARD_BYTES = 512
 INT32_RANGE = 2**31

@@ -8,6 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
+from opstrata.harness.tensors import (
+    Arguments,
+    copy_of,
+    is_number_type,
+    map_tensors,
+    parameter_of,
+    replaced,
+    tensors_of,
+    with_nan,
+)
 from opstrata.signatures import FormatSignature, InputGenerator
 from opstrata.verify._assumptions import Assumptions
 from opstrata.verify._findings import Invalid
@@ -19,16 +29,6 @@ from opstrata.verify._inputs.roles import IntegerRoles, read_roles
 from opstrata.verify._inputs.values import STALE, harden, is_positive, refilled
 from opstrata.verify._oracle.ignored import ignored_elements
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
-    Arguments,
-    copy_of,
-    is_number_type,
-    map_tensors,
-    parameter_of,
-    replaced,
-    tensors_of,
-    with_nan,
-)
 
 
 class CallMaker:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Arguments, Results, are_identical, replaced, tensors_of
 from opstrata.verify._inputs.segments import Extent, Segments, find_segments
 from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, Results, are_identical, replaced, tensors_of
 
 _LOWEST_PADDING = -100  # torch's ignore_index. Anything lower is data, such as packed weights.
 _LARGEST_LIMIT = 2**21

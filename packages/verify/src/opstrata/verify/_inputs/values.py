@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opstrata.verify._tensors import copy_of
+from opstrata.harness.tensors import copy_of
 
 # No value is beyond float16's range unless its kind says so.
 _LARGEST = 60_000.0

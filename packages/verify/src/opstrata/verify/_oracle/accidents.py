@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.verify import _torch
-from opstrata.verify._emulator import OverBudget
-from opstrata.verify._oracle import aten
-from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
+from opstrata.harness.tensors import (
     Arguments,
     Results,
     are_identical,
@@ -21,6 +17,10 @@ from opstrata.verify._tensors import (
     map_tensors,
     tensors_in,
 )
+from opstrata.verify import _torch
+from opstrata.verify._emulator import OverBudget
+from opstrata.verify._oracle import aten
+from opstrata.verify._subject import Subject
 
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _ACCUMULATING = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount")

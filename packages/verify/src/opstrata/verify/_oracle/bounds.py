@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import first_index
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, distance, first_wrong, ulp
 from opstrata.verify._oracle.noise import GAIN, unit
-from opstrata.verify._tensors import first_index
 
 _MAX_RMS_RATIO = 2.0
 _MAX_BIAS_ULP = 0.15

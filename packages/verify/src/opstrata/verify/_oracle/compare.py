@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opstrata.core.internal import Breach, differences
+from opstrata.harness.tensors import Results, bits, first_index, is_number_type
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.noise import unit
-from opstrata.verify._tensors import Results, bits, first_index, is_number_type
 
 # Keeping intermediates in the narrow dtype may cost this many roundings of a row's largest value.
 NARROW_ROUNDINGS = 6

@@ -6,14 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from opstrata.verify._findings import Fault
-from opstrata.verify._oracle.bounds import FloatBounds, IntegerBounds
-from opstrata.verify._oracle.compare import Criteria, is_plain, mismatch, roughly
-from opstrata.verify._oracle.noise import Precision, RoundingNoise, unit
-from opstrata.verify._oracle.replay import replay
-from opstrata.verify._oracle.tape import Tape
-from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
+from opstrata.harness.tensors import (
     Arguments,
     Results,
     are_identical,
@@ -21,6 +14,13 @@ from opstrata.verify._tensors import (
     is_number_type,
     tensors_of,
 )
+from opstrata.verify._findings import Fault
+from opstrata.verify._oracle.bounds import FloatBounds, IntegerBounds
+from opstrata.verify._oracle.compare import Criteria, is_plain, mismatch, roughly
+from opstrata.verify._oracle.noise import Precision, RoundingNoise, unit
+from opstrata.verify._oracle.replay import replay
+from opstrata.verify._oracle.tape import Tape
+from opstrata.verify._subject import Subject
 
 # A bound only widens with more replays, so a pass is quick and only a failure pays for them all.
 _REPLAYS = (0, 3, 8, 16, 32)

@@ -10,11 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from opstrata.verify._oracle import aten
-from opstrata.verify._oracle.replay import run_step
-from opstrata.verify._oracle.tape import Step, Tape
-from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
+from opstrata.harness.tensors import (
     Arguments,
     bits,
     copies_of,
@@ -23,6 +19,10 @@ from opstrata.verify._tensors import (
     tensors_of,
     with_nan,
 )
+from opstrata.verify._oracle import aten
+from opstrata.verify._oracle.replay import run_step
+from opstrata.verify._oracle.tape import Step, Tape
+from opstrata.verify._subject import Subject
 
 _MOST_STEPS = 20_000
 

@@ -7,9 +7,9 @@ reference that multiplies it by zero does. So only what any implementation must 
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Results, first_index, is_number_type, tensors_of
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.compare import is_plain
-from opstrata.verify._tensors import Results, first_index, is_number_type, tensors_of
 
 
 def well_defined(native: Results, clean: Results, has_nan: bool) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import is_number_type
 from opstrata.verify._oracle import aten
 from opstrata.verify._oracle.noise import RoundingNoise, unit
 from opstrata.verify._oracle.tape import Slot, Step, Tape, wide
-from opstrata.verify._tensors import is_number_type
 
 _UNWRITTEN_INTEGER = 99  # Any number that differs from the exact replay's 0.
 

@@ -7,6 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import (
+    Arguments,
+    Results,
+    bits,
+    copy_of,
+    count_elements,
+    is_fp8,
+    map_tensors,
+    replaced,
+    tensors_of,
+)
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import (
     LEAST_ROUGH_ERROR,
@@ -18,17 +29,6 @@ from opstrata.verify._oracle.compare import (
 from opstrata.verify._oracle.exact import ExactExpectation, differs_next_time
 from opstrata.verify._oracle.noise import GAIN, HOPPER_FP8_ERROR, TF32_ERROR
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
-    Arguments,
-    Results,
-    bits,
-    copy_of,
-    count_elements,
-    is_fp8,
-    map_tensors,
-    replaced,
-    tensors_of,
-)
 
 MOST_REPLAYED = 2**20  # Elements in a call's arguments.
 _MOST_IN_A_SAMPLE = 2**23

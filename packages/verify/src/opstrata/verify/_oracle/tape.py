@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opstrata.core import registered_ops
+from opstrata.harness.tensors import copy_of, is_fp8, is_number_type, tensors_in
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._oracle import aten
-from opstrata.verify._tensors import copy_of, is_fp8, is_number_type, tensors_in
 
 T = TypeVar("T")
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from opstrata.harness.tensors import Arguments, Results, are_identical, tensors_of
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.roles import extents_of
 from opstrata.verify._planning import options
 from opstrata.verify._planning.sizes import MAX_ELEMENTS, SMALL, Sizes
-from opstrata.verify._tensors import Arguments, Results, are_identical, tensors_of
 
 _SIZES_TO_TRY = (1, 8, 65, 257, 1100, 4201, 17001, 66001)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from opstrata.harness.tensors import parameter_of, tensors_of
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.integers import INTEGER_KINDS
@@ -12,7 +13,6 @@ from opstrata.verify._inputs.roles import IntegerRoles
 from opstrata.verify._inputs.values import NONFINITE, PATTERNS, SIGNED, STALE
 from opstrata.verify._oracle.ignored import ignored_elements
 from opstrata.verify._planning.baseline import Baseline
-from opstrata.verify._tensors import parameter_of, tensors_of
 
 _FOR_LATER_TENSORS = ("zeros", "tiny", "large", "outliers", "shifted", "negative")
 _FOR_ALL_AT_ONCE = ("zeros", "tiny", "moderate", "large", "outliers")

@@ -18,14 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.verify._inputs.example import ExampleInputs, Structure, Tie, has_pattern, key_of
-from opstrata.verify._inputs.maker import without_nan
-from opstrata.verify._inputs.roles import extents_of, is_ignored, read_roles
-from opstrata.verify._inputs.segments import Extent, Form
-from opstrata.verify._inputs.values import refilled
-from opstrata.verify._oracle.accidents import watched_results
-from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
+from opstrata.harness.tensors import (
     Arguments,
     are_identical,
     count_elements,
@@ -33,6 +26,13 @@ from opstrata.verify._tensors import (
     replaced,
     tensors_of,
 )
+from opstrata.verify._inputs.example import ExampleInputs, Structure, Tie, has_pattern, key_of
+from opstrata.verify._inputs.maker import without_nan
+from opstrata.verify._inputs.roles import extents_of, is_ignored, read_roles
+from opstrata.verify._inputs.segments import Extent, Form
+from opstrata.verify._inputs.values import refilled
+from opstrata.verify._oracle.accidents import watched_results
+from opstrata.verify._subject import Subject
 
 _MOST_GUESSES_AT_ROWS = 64
 _MOST_GUESSES_AT_TIES = 16

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import Arguments, tensors_of
 from opstrata.signatures import InputGenerator
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, tensors_of
 
 NONSENSE = "no-such-choice"
 # A reference may pass a string on to torch, and so never spell its choices.

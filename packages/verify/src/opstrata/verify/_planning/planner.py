@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from opstrata.harness.tensors import tensors_of
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._inputs.case import ALL, Case, Check
 from opstrata.verify._inputs.layouts import suits
@@ -14,7 +15,6 @@ from opstrata.verify._oracle.accidents import asks_for_rank
 from opstrata.verify._planning.baseline import Baseline
 from opstrata.verify._planning.contents import Contents
 from opstrata.verify._planning.sizes import MAX_ELEMENTS, SMALL
-from opstrata.verify._tensors import tensors_of
 
 _TOKENS = (0, 1, 2, 3, 8, 17, 33, 65, 129, 257, 1025)
 # Primes, powers of two and the sizes just past them, and multiples of 16 that are no power of two.

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opstrata.harness.errors import in_a_line
+from opstrata.harness.tensors import Arguments, count_elements, tensors_of
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
-from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._tensors import Arguments, count_elements, tensors_of
 
 # Elements in the arguments or the results of one call.
 SMALL = 60_000

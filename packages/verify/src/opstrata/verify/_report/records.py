@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opstrata.verify import _files
+from opstrata.harness import writing
+from opstrata.harness.errors import UsageError
+from opstrata.harness.text import counted, plain, short_name
 from opstrata.verify._assumptions import phrased
-from opstrata.verify._errors import UsageError
-from opstrata.verify._text import counted, plain, short_name
 
 FUNCTION = "function"  # In place of a kernel's name, for a plain function.
 
@@ -59,7 +59,7 @@ class Finding:
         """
         if "_script" not in vars(self):
             raise UsageError(f"only a fresh report can write a script; run: {self.command}")
-        _files.write_text(path, vars(self)["_script"]())
+        writing.write_text(path, vars(self)["_script"]())
 
     def _keep_script(self, write: Callable[[], str]) -> None:
         """Not as a field: it holds live functions, which no file or other process can take."""

@@ -3,11 +3,10 @@
 import os
 from dataclasses import asdict, dataclass
 
-from opstrata.verify import _files
-from opstrata.verify._records import read_record
+from opstrata.harness import files
+from opstrata.harness.text import short_name
 from opstrata.verify._report import text
 from opstrata.verify._report.records import Failure, Hazard, Result
-from opstrata.verify._text import short_name
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,9 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
         results = [{**asdict(result), "status": result.status} for result in self.results]
-        _files.save(path, "verify", {"ok": self.ok, "results": results})
+        files.save(path, "verify", {"ok": self.ok, "results": results})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read what `save` or `--json` wrote at `path`. Raises ValueError for any other file."""
-        return read_record(cls, _files.load(path, "verify"), path)
+        return files.load(path, "verify", cls)

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
+from opstrata.harness.errors import UsageError, in_a_line
 from opstrata.verify import _torch
-from opstrata.verify._errors import UsageError, in_a_line
 
 _LINE = 96
 

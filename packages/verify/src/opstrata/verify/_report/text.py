@@ -6,10 +6,10 @@ Names and messages are the user's, so each line is made `plain`.
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from opstrata.harness.text import counted, listed, plain
 from opstrata.verify._assumptions import Premise, parse_assumptions, phrased, spelled
 from opstrata.verify._findings import RANDOM
 from opstrata.verify._report.records import Finding, Result, title_of, why_not_checked
-from opstrata.verify._text import counted, listed, plain
 
 _ONLY_A_GPU = (
     "This ran on an emulator. Only a GPU can show the last bits of tensor cores and approximate "

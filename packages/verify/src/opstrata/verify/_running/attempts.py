@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
+from opstrata.harness.errors import in_a_line
+from opstrata.harness.tensors import Arguments
 from opstrata.verify._checks.checker import check_case
 from opstrata.verify._checks.trial import Trial
-from opstrata.verify._errors import in_a_line
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotChecked, NotRun, TooLarge
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._running.events import Event, Finished, Started
 from opstrata.verify._running.job import Job
-from opstrata.verify._tensors import Arguments
 
 # In lanes, the emulator's unit of work. Only the first format goes all the way up.
 _BUDGET_IF_ASKED_FOR = 30_000_000_000

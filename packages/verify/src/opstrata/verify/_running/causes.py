@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
+from opstrata.harness.tensors import Arguments, tensors_of
 from opstrata.verify._assumptions import Assumption, Assumptions, Premise
 from opstrata.verify._findings import Kind, Raised
 from opstrata.verify._inputs.case import ALL, Case, Check
@@ -11,7 +12,6 @@ from opstrata.verify._inputs.layouts import is_permitted, premise_broken_by, sui
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.values import STALE, special_in
 from opstrata.verify._running.events import Event, Finished
-from opstrata.verify._tensors import Arguments, tensors_of
 
 _LEAST_DOT = 16  # tl.dot takes no smaller size, and no model has one.
 

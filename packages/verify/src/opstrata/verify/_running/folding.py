@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+from opstrata.harness.text import dtype_name
 from opstrata.verify._assumptions import phrased, spelled
 from opstrata.verify._findings import Fault
 from opstrata.verify._report.records import Failure, Finding, Hazard, Result
 from opstrata.verify._running.events import Finished
 from opstrata.verify._running.job import Job, Variant
 from opstrata.verify._running.repeating import command_for, script_for
-from opstrata.verify._text import dtype_name
 
 F = TypeVar("F", bound=Finding)
 

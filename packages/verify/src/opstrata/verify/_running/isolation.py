@@ -1,13 +1,13 @@
 """Run a job in a child process, so that a crash or a hang fails one case and no more."""
 
 import multiprocessing
-import signal
 import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from opstrata.harness.processes import ending_of, queued_seconds
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._report.records import Result
@@ -84,8 +84,10 @@ class _Supervisor:
         while True:
             is_routine = running is not None and not running.may_compile and has_finished_one
             limit = self._limit if is_routine else _SLOW_STEP_FACTOR * self._timeout
+            if is_compiling:
+                limit = max(limit, _LONGEST_COMPILE)
             start = time.monotonic()
-            if not reader.poll(max(limit, _LONGEST_COMPILE) if is_compiling else limit):
+            if not _speaks(reader, child.pid, limit):
                 # The later hangs of a kernel need not each take as long to be sure of.
                 self._limit = min(self._limit, max(3.0, _SLOW_STEP_FACTOR * self._slowest))
                 waited = time.monotonic() - start
@@ -135,8 +137,10 @@ class _Supervisor:
             self.is_over = True
 
 
-def ending_of(status: int | None) -> str:
-    """How a process ended, as in "was killed by SIGSEGV"."""
-    if status is not None and status < 0:
-        return f"was killed by {signal.Signals(-status).name}"
-    return f"exited with status {status}"
+def _speaks(reader: Connection, pid: int, seconds: float) -> bool:
+    """Whether a message comes in time. On a busy machine, the wait for a core does not count."""
+    deadline = time.monotonic() + seconds - queued_seconds(pid)
+    while (left := deadline + queued_seconds(pid) - time.monotonic()) > 0:
+        if reader.poll(max(left, 0.1)):
+            return True
+    return False

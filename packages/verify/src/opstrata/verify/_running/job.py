@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from opstrata.core import Kernel
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import find_kernel
+from opstrata.harness.tensors import Arguments, tensors_of
+from opstrata.harness.text import dtype_name
 from opstrata.signatures import FormatSignature
 from opstrata.verify._assumptions import Assumptions
-from opstrata.verify._errors import UsageError
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._lookup import find_kernel
 from opstrata.verify._report.records import FUNCTION
 from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import Arguments, tensors_of
-from opstrata.verify._text import dtype_name
 
 USUAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FLOATS = (*USUAL_DTYPES, torch.float64)

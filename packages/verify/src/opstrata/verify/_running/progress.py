@@ -4,10 +4,10 @@ import shutil
 import sys
 import time
 
+from opstrata.harness.text import dtype_name, plain
 from opstrata.verify._report.records import title_of
 from opstrata.verify._running.events import Event, Started
 from opstrata.verify._running.job import Job
-from opstrata.verify._text import dtype_name, plain
 
 _SECONDS_BETWEEN_LINES = 10
 

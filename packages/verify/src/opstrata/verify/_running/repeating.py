@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from opstrata.emulator import is_emulated
+from opstrata.harness.errors import UsageError
+from opstrata.harness.lookup import generator_for, shapes_for
+from opstrata.harness.text import dtype_name, plain, short_name
 from opstrata.verify._assumptions import spelled
-from opstrata.verify._errors import UsageError
-from opstrata.verify._lookup import generator_for, shapes_for
 from opstrata.verify._report.records import Finding
 from opstrata.verify._report.source import SourceWriter, innermost
 from opstrata.verify._running.job import FLOATS, Job, Variant
-from opstrata.verify._text import dtype_name, plain, short_name
 
 _SCRIPT = '''"""{about}
 """

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from opstrata.harness.errors import UsageError, in_a_line, unknown
+from opstrata.harness.tensors import Arguments, fingerprint, parameter_of, tensors_of
+from opstrata.harness.text import listed
 from opstrata.verify._checks.target import making_tensors_on, threads
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._emulator import BuildError
-from opstrata.verify._errors import UsageError, in_a_line, unknown
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.maker import CallMaker
@@ -18,8 +20,6 @@ from opstrata.verify._running.events import Event, Finished, note
 from opstrata.verify._running.job import Job
 from opstrata.verify._running.series import Series
 from opstrata.verify._running.setup import Setup
-from opstrata.verify._tensors import Arguments, fingerprint, parameter_of, tensors_of
-from opstrata.verify._text import listed
 
 _PREPARED_CALLS = 4
 

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
+from opstrata.harness.tensors import Arguments
+from opstrata.harness.text import listed
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._findings import Kind, TooLarge
@@ -13,8 +15,6 @@ from opstrata.verify._running.attempts import Attempts
 from opstrata.verify._running.causes import with_cause, within
 from opstrata.verify._running.events import Event, Finished, note
 from opstrata.verify._running.job import Job
-from opstrata.verify._tensors import Arguments
-from opstrata.verify._text import listed
 
 MAX_HANGS = 6
 # Past this many failures as one size grows, a larger case would only cost more to say the same.

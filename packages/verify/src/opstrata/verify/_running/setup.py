@@ -9,21 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.signatures import InputGenerator
-from opstrata.verify import _emulator, _torch
-from opstrata.verify._checks.call import KernelCall
-from opstrata.verify._checks.target import Target
-from opstrata.verify._errors import UsageError, in_a_line
-from opstrata.verify._findings import Failed, NotRun
-from opstrata.verify._inputs.example import ExampleInputs, ReadyCalls, Structure
-from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._inputs.values import refilled
-from opstrata.verify._lending import on_device
-from opstrata.verify._lookup import generator_for, shapes_for
-from opstrata.verify._planning.example_reading import ExampleReader, with_outputs_cleaned
-from opstrata.verify._running.job import FLOATS, Job, Variant, dtype_of
-from opstrata.verify._subject import Subject
-from opstrata.verify._tensors import (
+from opstrata.harness.errors import UsageError, in_a_line
+from opstrata.harness.lookup import generator_for, shapes_for
+from opstrata.harness.tensors import (
     Arguments,
     Results,
     bits,
@@ -34,6 +22,18 @@ from opstrata.verify._tensors import (
     parameter_of,
     tensors_of,
 )
+from opstrata.signatures import InputGenerator
+from opstrata.verify import _emulator, _torch
+from opstrata.verify._checks.call import KernelCall
+from opstrata.verify._checks.target import Target
+from opstrata.verify._findings import Failed, NotRun
+from opstrata.verify._inputs.example import ExampleInputs, ReadyCalls, Structure
+from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._inputs.values import refilled
+from opstrata.verify._lending import on_device
+from opstrata.verify._planning.example_reading import ExampleReader, with_outputs_cleaned
+from opstrata.verify._running.job import FLOATS, Job, Variant, dtype_of
+from opstrata.verify._subject import Subject
 
 _PROBE_BUDGET = 3_000_000_000
 

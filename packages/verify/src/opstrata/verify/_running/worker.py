@@ -1,9 +1,6 @@
 """The child process of an isolated run. It sends its events, and signs of life between them."""
 
-import ctypes
 import enum
-import multiprocessing
-import os
 import signal
 import sys
 import threading
@@ -16,13 +13,13 @@ from typing import Any
 
 import torch
 
+from opstrata.harness.errors import UsageError
+from opstrata.harness.processes import end_with_parent
 from opstrata.verify import _emulator
-from opstrata.verify._errors import UsageError
 from opstrata.verify._running.events import Finished
 from opstrata.verify._running.job import Job
 from opstrata.verify._running.runner import run_job
 
-_PR_SET_PDEATHSIG = 1
 _BEAT_SECONDS = 0.25
 # A thread that is in one of these modules, or in a copy of Triton's compiler, is compiling.
 _COMPILERS = (
@@ -66,21 +63,6 @@ def work(
         send(error)
     except Exception:
         send(RuntimeError(f"the verifier itself failed:\n{traceback.format_exc()}"))
-
-
-def end_with_parent() -> None:
-    """Have this process killed when its parent dies, even in the middle of a hang."""
-    parent = multiprocessing.parent_process()
-    if parent is None:
-        return
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 class _Heartbeat(threading.Thread):

@@ -1,1 +1,1 @@
-"""The built-in presets. Each is listed in `BUILT_IN`, in ../preset_files.py."""
+"""The built-in presets. Each is listed in `BUILT_IN`, in ../presetting/files.py."""

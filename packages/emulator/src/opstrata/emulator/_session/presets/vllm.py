@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opstrata.emulator._runtime.session import unsupported
 from opstrata.emulator._session.preset import Preset
-from opstrata.emulator._session.preset_parts import (
+from opstrata.emulator._session.presetting.parts import (
     ACTIVATIONS,
     align_to_blocks,
     can_import,

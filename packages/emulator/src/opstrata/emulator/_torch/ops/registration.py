@@ -11,8 +11,6 @@ from opstrata.emulator._torch.binding import BODY_KEY, native
 # Importing a file of rules adds them to the table.
 from opstrata.emulator._torch.ops import (  # noqa: F401
     dtypes,
-    efficient_attention,
-    flash_attention,
     integers,
     layers,
     libraries,
@@ -25,6 +23,7 @@ from opstrata.emulator._torch.ops import (  # noqa: F401
     spectra,
     synced_norm,
 )
+from opstrata.emulator._torch.ops.attention import efficient, flash  # noqa: F401
 from opstrata.emulator._torch.ops.rules import EVERY_DTYPE, RULES, Kernel, Rule
 
 # Each key of a kind of tensor that is not emulated, and the CPU's key for that kind.

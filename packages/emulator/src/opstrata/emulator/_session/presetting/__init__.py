@@ -1,0 +1,1 @@
+"""Find a preset, and apply it."""

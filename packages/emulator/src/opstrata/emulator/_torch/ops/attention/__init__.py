@@ -1,0 +1,1 @@
+"""The fused attention ops of CUDA, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Which calls to check or to time: from shapes that a user types, or from a recorded workload."""

@@ -1,0 +1,218 @@
+"""Find, copy and compare the tensors in a call.
+
+A tensor goes by its path: its parameter's name, or for one inside a container a name such as
+`caches[1]` or `metadata.lengths`.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import mmap
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree  # torch's walker of nested values has no public name yet.
+
+from opstrata.harness.text import dtype_name
+
+Arguments = Mapping[str, Any]
+Results = Mapping[str, Any]  # By path: what a call returned, and the arguments that it writes.
+
+# What has no members. pytree would say so too, at many times the cost.
+_SINGLE = (Tensor, int, float, str, type(None), torch.dtype, torch.Size)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The value, or each member of it if it is a container, with its path."""
+    if isinstance(value, _SINGLE):
+        yield name, value
+        return
+    for keys, leaf in pytree.tree_flatten_with_path(value)[0]:
+        path = name + pytree.keystr(keys)
+        if (fields := _fields_of(leaf)) is None:
+            yield path, leaf
+        else:
+            for field, member in fields.items():
+                yield from leaves(f"{path}.{field}", member)
+
+
+def _fields_of(value: Any) -> dict[str, Any] | None:
+    """Those of a dataclass or a namespace, which pytree takes for a single value."""
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return None
+    names = [field.name for field in dataclasses.fields(value)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def tensors_of(arguments: Arguments) -> dict[str, Tensor]:
+    """Each tensor, by its path."""
+    return {
+        path: leaf
+        for name, value in arguments.items()
+        for path, leaf in leaves(name, value)
+        if isinstance(leaf, Tensor)
+    }
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each tensor in any nest of containers."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[str, Tensor], Any], arguments: Arguments) -> dict[str, Any]:
+    """The arguments, with `function(path, tensor)` in place of each tensor."""
+    return {name: _mapped(function, name, value) for name, value in arguments.items()}
+
+
+def _mapped(function: Callable[[str, Tensor], Any], path: str, value: Any) -> Any:
+    if isinstance(value, _SINGLE):
+        return function(path, value) if isinstance(value, Tensor) else value
+    if (fields := _fields_of(value)) is not None:
+        record = copy.copy(value)
+        for field, member in fields.items():  # It may be frozen.
+            object.__setattr__(record, field, _mapped(function, f"{path}.{field}", member))
+        return record
+    members, structure = pytree.tree_flatten_with_path(value)
+    if structure.is_leaf():
+        return value
+    mapped = [_mapped(function, path + pytree.keystr(keys), member) for keys, member in members]
+    return pytree.tree_unflatten(mapped, structure)
+
+
+def replaced(arguments: Arguments, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The arguments, with these tensors at their paths."""
+    return map_tensors(tensors.get, arguments)
+
+
+def copies_of(arguments: Arguments, device: torch.device | str | None = None) -> dict[str, Any]:
+    return map_tensors(lambda _, tensor: copy_of(tensor, device=device), arguments)
+
+
+def parameter_of(path: str) -> str:
+    return re.split(r"[\[.]", path, maxsplit=1)[0]
+
+
+def count_elements(arguments: Arguments) -> int:
+    return sum(tensor.numel() for tensor in tensors_of(arguments).values())
+
+
+def fingerprint(arguments: Arguments) -> str:
+    """The same for two calls that differ only in their tensors' values and strides."""
+    return repr(map_tensors(lambda _, tensor: (tensor.dtype, tensor.shape), arguments))
+
+
+def describe(arguments: Arguments) -> str:
+    """As in "x=bfloat16[4, 64] strides [80, 1], eps=1e-06"."""
+    parts = []
+    for name, value in arguments.items():
+        holds_tensors = bool(tensors_of({name: value}))
+        members = leaves(name, value) if holds_tensors else [(name, value)]
+        for path, leaf in members:
+            if not isinstance(leaf, Tensor):
+                parts.append(f"{path}={leaf!r:.80}")
+                continue
+            strides = "" if leaf.is_contiguous() else f" strides {list(leaf.stride())}"
+            parts.append(f"{path}={dtype_name(leaf.dtype)}{list(leaf.shape)}{strides}")
+    return ", ".join(parts)
+
+
+def is_number_type(dtype: torch.dtype) -> bool:
+    """A signed float with one value in each element: not an exponent, and not a packed pair."""
+    return dtype.is_floating_point and dtype not in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return is_number_type(dtype) and dtype.itemsize == 1
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A view in which NaN equals NaN, and which every indexing op supports."""
+    plain = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return plain.detach().view(_INTEGERS[plain.element_size()])
+
+
+def are_identical(first: Results, second: Results) -> bool:
+    """Whether two calls gave the same results, bit for bit."""
+    if list(first) != list(second):
+        return False
+    for one, other in zip(first.values(), second.values(), strict=True):
+        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+            if repr(one) != repr(other):
+                return False
+        elif one.dtype != other.dtype or not torch.equal(bits(one), bits(other)):
+            return False
+    return True
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a tensor reaches over."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def distinct(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The tensor, cut to size 1 along each dimension that these strides broadcast."""
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)]
+
+
+def copy_of(
+    values: Tensor,
+    like: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """A copy with the strides of `like`, which by default is `values`."""
+    strides = (values if like is None else like).stride()
+    copied = values.new_empty_strided(values.shape, strides, dtype=dtype, device=device)
+    distinct(copied, strides).copy_(distinct(values.detach(), strides))
+    return copied
+
+
+def with_nan(tensor: Tensor, where: Tensor) -> Tensor:
+    """A copy with NaN at these elements. It also takes fp8, for which torch has no masked_fill."""
+    return copy_of(tensor.double().masked_fill(where, math.nan), like=tensor, dtype=tensor.dtype)
+
+
+def untouched_bytes(length: int) -> Tensor:
+    """Zeros on the CPU, of which only the pages that are written take memory.
+
+    Raises:
+        MemoryError: If the system will not map so much.
+    """
+    try:
+        pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except (OSError, AttributeError) as error:
+        raise MemoryError(f"there is no room for {length >> 30} GiB") from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):  # Or each write would take two megabytes.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def untouched(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor of zeros in such memory."""
+    memory = untouched_bytes(max(span(shape, strides), 1) * dtype.itemsize).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, shape, strides)
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    """The index of the first element that is true."""
+    flat, index = int(mask.reshape(-1).to(torch.uint8).argmax()), []
+    for size in reversed(mask.shape):
+        flat, position = divmod(flat, size)
+        index.append(position)
+    return tuple(reversed(index))

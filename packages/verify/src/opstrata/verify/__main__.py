@@ -1,0 +1,6 @@
+"""`python -m opstrata.verify` is the `opstrata` command."""
+
+from opstrata.harness.command import main
+
+if __name__ == "__main__":
+    main()
