@@ -180,7 +180,7 @@ def dev(session: nox.Session) -> None:
 @nox.session(default=False)
 def suites(session: nox.Session) -> None:
     """Others' tests and whole engines on the emulator. See `nox -s suites -- --help`."""
-    install(session, ["platforms", "emulator"], extras=False)
+    install(session, ["platforms", "core-ops", "emulator"], extras=False)
     session.run("python", "scripts/outside_suites.py", *session.posargs)
 
 

@@ -30,6 +30,8 @@ def runs(folder: Path) -> Iterator[tuple[str, list[str]]]:
         yield "vllm", ["run_vllm.py", model]
         yield "vllm", ["run_vllm.py", model, "--eager"]
     yield "vllm", ["run_vllm.py", models["qwen3_moe"], "--gpus=2"]
+    yield "vllm", ["swap_vllm.py", models["qwen3_moe"]]
+    yield "vllm", ["swap_vllm.py", models["llama"], "--eager"]
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed"]
     yield "vllm", ["run_vllm.py", REAL_MODEL, "--speed", "--eager"]
     yield "vllm", ["serve_vllm.py", REAL_MODEL]

@@ -259,3 +259,18 @@ def test_a_capability_requirement_is_a_requirement_with_a_floor_for_each_vendor(
 def test_a_capability_requirement_that_cannot_be_judged_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         CapabilityRequirement(**arguments)
+
+
+def test_beside_the_engines_own_class_the_view_has_the_facts_and_leaves_it_the_rest():
+    from opstrata.platforms.vllm import VllmPlatform
+
+    class Engines:
+        device_type = "other"
+
+        def __getattr__(self, name):
+            return f"the engine's {name}"
+
+    class Both(VllmPlatform, Engines): ...
+
+    with use_platform("h100"):
+        assert (Both().device_type, Both().anything) == ("cuda", "the engine's anything")

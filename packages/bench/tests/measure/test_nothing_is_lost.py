@@ -12,6 +12,7 @@ import pytest
 
 from opstrata.bench import Results
 from opstrata.core import get_op
+from opstrata.harness.calls.shape_files import from_file
 from opstrata.harness.writing import write_text
 
 
@@ -92,7 +93,7 @@ def test_compare_fails_if_it_compared_nothing(cli, samples):
 def test_too_many_rows_are_refused_before_any_is_read(tmp_path):
     (tmp_path / "s.csv").write_text("tokens\nbad\n" + "1\n" * 60000)
     with pytest.raises(ValueError, match="the limit is 4096"):
-        from_file(tmp_path / "s.csv", {"tokens": 1})
+        from_file(tmp_path / "s.csv", {"tokens": 1}, print)
 
 
 def test_version_and_a_small_cache(cli, monkeypatch):

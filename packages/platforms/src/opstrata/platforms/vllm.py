@@ -189,6 +189,8 @@ class VllmPlatform(View):
     def __getattr__(self, name: str) -> Any:
         if name in _TORCH_NAMES:
             return getattr(self._torch_module(), name)
+        if engines_own := getattr(super(), "__getattr__", None):  # Beside vLLM's own base class.
+            return engines_own(name)
         raise AttributeError(
             f"{type(self).__name__} has no {name!r}. It holds facts about hardware only; "
             "add the engine's own names in a subclass"
