@@ -1,4 +1,4 @@
-"""Each package's version and dependencies. Every folder of packages/ has a link to this file.
+"""Each package's version and dependencies. Its hatch_hook.py is a link to this file.
 
 The version names the commit, as in `0.2.dev20261231093000+g19c7d69a1b`, so pip sees a pin move.
 Its local part, after the `+`, is one that no public index can hold. The packages require each other
@@ -44,7 +44,7 @@ class Siblings(MetadataHookInterface):
 
 def version_of(root: Path) -> str:
     for folder in (root, root.parent.parent):  # An sdist has it, and the root's holds the packages.
-        if (folder / "PKG-INFO").is_file() and (folder / "hatch_build.py").is_file():
+        if (folder / "PKG-INFO").is_file() and any(folder.glob("hatch_*.py")):
             return HeaderParser().parsestr((folder / "PKG-INFO").read_text("utf-8"))["Version"]
     commit = _ARCHIVED_COMMIT if _ARCHIVED_COMMIT[0].isdigit() else _checked_out_commit(root)
     if not commit:

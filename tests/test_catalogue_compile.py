@@ -10,6 +10,7 @@ from opstrata import kernels
 from opstrata.core import Op
 from opstrata.emulator import emulate
 from opstrata.emulator.internal import cross_compile
+from opstrata.harness.lookup import find_dtype
 from opstrata.kernels._launching import Gpu
 from opstrata.signatures import get_benchmark_shapes, get_input_generator
 from opstrata.verify._compile.building import compile_job
@@ -34,7 +35,9 @@ every_target = pytest.mark.parametrize("target", TENSOR_CORES)
 
 def builds_of(name, target="sm_90", shapes=None, dtypes=(), traffic=False):
     subject = subject_of(name)
-    job = Job(subject, subject.op.kernels["triton"], torch.device("cpu"), list(dtypes))
+    job = Job(
+        subject, subject.op.kernels["triton"], torch.device("cpu"), list(map(find_dtype, dtypes))
+    )
     return compile_job(job, [target], shapes, traffic).builds
 
 

@@ -238,7 +238,7 @@ def test_a_layout_is_told_from_another_with_or_without_torchs_guards(has_guards)
 
 def test_the_benchmark_covers_every_op_and_leaves_triton_as_it_was():
     before = triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook
-    with mock.patch("opstrata.bench._timing.launches.rounds", return_value=[[3.0], [2.0]]):
+    with mock.patch.object(launches, "undisturbed_rounds", return_value=([[3.0], [2.0]], False)):
         costs = {cost.op: cost for cost in launches.measure_launches()}
     assert costs.keys() == OPS.keys()
     assert (costs["rms_norm"].ratio, costs["paged_attention"].ratio) == (1.5, 0.75)

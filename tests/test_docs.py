@@ -39,7 +39,8 @@ def commands():
         line for page in PAGES for block in blocks(page, "console") for line in block.split("\n")
     ]
     found = [
-        re.search(r"(?:^\$? ?|&& )opstrata (.*)|-m opstrata\.(?:bench|verify) (.*)", line) for line in lines
+        re.search(r"(?:^\$? ?|&& )opstrata (.*)|-m opstrata\.(?:bench|verify) (.*)", line)
+        for line in lines
     ]
     return sorted({match[1] or match[2] for match in found if match})
 

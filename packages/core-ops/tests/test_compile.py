@@ -160,6 +160,7 @@ def test_a_result_that_is_a_view_of_an_input_cannot_corrupt_it(ns):
     assert (result.tolist(), x.tolist()) == ([10] * 4, [1] * 4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -223,6 +224,7 @@ EDITED = """
 """
 
 
+@pytest.mark.exhaustive
 def test_a_second_process_reuses_the_disk_cache_but_never_a_stale_graph(run_python, tmp_path):
     # A tag of this test's own keeps graphs from earlier runs out, and the C++ cache warm.
     source = EDITED.replace('"mine"', repr(str(tmp_path)))

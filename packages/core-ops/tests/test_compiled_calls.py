@@ -27,6 +27,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("views", "dynamic"), [*((each, True) for each in VIEWS), ("select", False)]
 )
@@ -87,6 +88,7 @@ def shift_from_a_product(x):
     return x + 0
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "program", [copy_then_shift, shift_into_a_copys_bits, shift_into_a_copy, shift_from_a_product]
 )
@@ -137,6 +139,7 @@ def in_place(x, temperature):
     return x + 0
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize(
     ("program", "backend"),

@@ -57,6 +57,7 @@ def test_honest_ops_pass_with_nan_overlap_and_data_dependent_sizes(ns):
         assert positive(x).tolist() == [2]
 
 
+@pytest.mark.exhaustive
 def test_the_environment_turns_checking_on(run_python):
     source = """
         import torch

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -35,6 +37,7 @@ def f(x: torch.Tensor) -> torch.Tensor:
 """
 
 
+@pytest.mark.exhaustive
 def test_an_installed_plugin_s_kernel_serves_and_a_broken_one_warns_once(tmp_path, run_python):
     (tmp_path / "plugin" / "acme_kernels").mkdir(parents=True)
     (tmp_path / "plugin" / "pyproject.toml").write_text(PROJECT)
@@ -63,6 +66,7 @@ print([name for name in heavy if name in sys.modules], torch.cuda.is_initialized
     assert run_python(PROGRAM + report) == "[] False"
 
 
+@pytest.mark.exhaustive
 def test_the_environment_loads_a_profile_and_inlines(tmp_path, run_python):
     profile = json.loads((Path(__file__).parent / "samples" / "profile-v1.json").read_text())
     profile["hardware"]["name"] = "cpu"

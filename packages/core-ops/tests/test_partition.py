@@ -57,6 +57,7 @@ def partitions(middle):
     return len(re.findall(r"def partition_\d", code))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("middle", "named"),
     [

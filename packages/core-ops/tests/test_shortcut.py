@@ -258,6 +258,7 @@ def plain():
     return ops
 
 
+@pytest.mark.sampled(130)
 @pytest.mark.parametrize("situation", SITUATIONS)
 @pytest.mark.parametrize("route", ["function", "overload", "packet"])
 @pytest.mark.parametrize("name", ["selecting", "opaque", "inplace"])
@@ -404,6 +405,7 @@ PRIVATE = [
 ]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("change", ["missing", "raises", "says true", "says nothing"])
 def test_calls_stay_right_when_a_private_torch_name_is_missing_or_changed(run_python, change):
     source = """
@@ -453,6 +455,7 @@ def test_calls_stay_right_when_a_private_torch_name_is_missing_or_changed(run_py
     assert run_python(source, change, *PRIVATE).splitlines() == [expected] * len(PRIVATE)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("calls", [40_000, pytest.param(1_000_000, marks=pytest.mark.exhaustive)])
 def test_memory_stays_flat_while_shapes_ranks_and_dtypes_change(ns, calls):
     @op(f"{ns}::f", mutates_args=["x"])

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 from opstrata.core import op, register_custom_op
 
 
+@pytest.mark.exhaustive
 def test_a_graph_with_no_op_of_ours_keeps_its_place_in_the_disk_cache(run_python, tmp_path):
     source = f"""
         import sys, torch
@@ -90,6 +91,7 @@ def test_a_missing_private_name_turns_off_its_workaround_and_no_other(run_python
     ]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_mutating_op_compiles_inside_a_nested_region(ns, backend):
     @op(f"{ns}::write", mutates_args=["cache"])

@@ -90,6 +90,7 @@ def test_a_journal_does_not_grow_with_the_number_of_launches(tmp_path):
     assert journal.Reader(file, "sibling").read() == ([], {})
 
 
+@pytest.mark.exhaustive
 def test_the_command_hears_from_every_descendant_and_each_has_the_preset(tmp_path, python, write):
     write(
         "acme.py",
@@ -146,6 +147,7 @@ def test_the_command_hears_from_every_descendant_and_each_has_the_preset(tmp_pat
     assert "Traceback" not in output
 
 
+@pytest.mark.exhaustive
 def test_the_report_has_what_a_child_did_in_a_block_of_its_own(tmp_path, python, write):
     write(
         "child.py",

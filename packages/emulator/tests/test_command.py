@@ -14,6 +14,8 @@ from opstrata.emulator._runtime.news import News
 from opstrata.emulator._session.options import find_platform
 from opstrata.emulator._session.report import ReportFile
 
+pytestmark = pytest.mark.sampled(3)
+
 COMMAND = ("-m", "opstrata.emulator")
 SAMPLE = Path(__file__).with_name("report_version_1.json")
 

@@ -44,6 +44,7 @@ def seven():
     return out.item()
 
 
+@pytest.mark.sampled(3)
 @each_damage
 @pytest.mark.parametrize("pattern", ["*.cubin", "kernel.json", "__grp__*"])
 def test_a_kernels_build(cache, pattern, damage):

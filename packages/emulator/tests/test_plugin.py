@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.sampled(1)
+
 PYTEST = ("-m", "pytest", "-p", "opstrata.emulator.pytest_plugin", "--emulate-gpu", "h100", "-v")
 
 # Each test's name starts with the outcome that it must have.
@@ -115,6 +117,7 @@ class Older(unittest.TestCase):
 """
 
 
+@pytest.mark.exhaustive
 def test_faults_hazards_and_gaps_are_kept_apart_under_xdist(tmp_path, python, write):
     write("conftest.py", "import torch\nSEEN_AT_IMPORT = torch.cuda.device_count()")
     write("test_suite.py", SUITE)
@@ -166,6 +169,7 @@ def test_the_other_options_need_a_gpu(python, option):
     assert (status, "need --emulate-gpu" in output) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
+@pytest.mark.exhaustive
 def test_the_report_is_written_when_a_watchdog_ends_the_run(tmp_path, python, write):
     write("test_suite.py", "import os, kernels\ndef test_hangs(): kernels.summed(8); os._exit(9)")
     status, output = python(*PYTEST, "--emulate-report=report.json")

@@ -12,6 +12,8 @@ from opstrata.emulator._base.building import BuildError
 from opstrata.emulator._engine import build
 from opstrata.emulator._session.probing import reporting
 
+pytestmark = pytest.mark.sampled(1)
+
 
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
@@ -69,6 +71,7 @@ def test_the_current_gpu_is_the_innermost_one_that_a_user_started(kernels):
     assert outer.launches[0] is outer.launches[1]
 
 
+@pytest.mark.exhaustive
 def test_importing_changes_nothing_and_leaving_leaves_no_trace(python, write):
     write(
         "script.py",
@@ -146,6 +149,7 @@ def test_a_copy_of_triton_under_another_name_is_emulated_too(tmp_path, python, w
     assert (status, "8.0 8.0" in output, "outside x" in output) == (1, True, True)
 
 
+@pytest.mark.exhaustive
 def test_of_processes_that_race_to_build_the_core_one_does(tmp_path, python, write):
     write(
         "compiler",

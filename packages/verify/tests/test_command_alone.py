@@ -25,7 +25,7 @@ example = (torch.ones(100),)
 
 @pytest.mark.parametrize(
     ("command", "words"),
-    [(["verify", "--case", "plain"], "right"), (["compile"], "Calls: 1 built")],
+    [(["verify", "--case", "plain"], "Kernels: 1 passed"), (["compile"], "Calls: 1 built")],
 )
 def test_the_command_runs_and_warns_of_nothing(tmp_path, command, words):
     (tmp_path / "kernel.py").write_text(KERNEL)

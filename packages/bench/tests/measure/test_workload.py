@@ -115,7 +115,7 @@ def test_bench_takes_a_version_1_workload(cli, samples):
     [
         ('"version": 1', '"version": 2', "format version 2"),
         ("opstrata.workload", "opstrata.results", "not an opstrata workload"),
-        ('"count": 1000', '"count": -1', "calls[0].count cannot be -1"),
+        ('"count": 1000', '"count": -1', "a count cannot be -1"),
         ('"float32"', '"load"', "'load' is not a dtype"),
         ("[8, 8, 1]", "[8]", "not a shape and its strides"),
         ('"factor"', '"gain"', "capture it again"),

@@ -468,6 +468,7 @@ def results_of(module, x):
         return [each.cpu().float() for each in (out, *grads, forward())]
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
 @pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
 def test_modules_give_the_cpus_results_and_gradients(make, dtype, tolerance):
@@ -477,6 +478,7 @@ def test_modules_give_the_cpus_results_and_gradients(make, dtype, tolerance):
     assert_close(got, results_of(module, x), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("how", ["foreach", "fused"])
 @pytest.mark.parametrize(

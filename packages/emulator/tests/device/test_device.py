@@ -139,6 +139,7 @@ def test_a_tensor_outlives_its_block_and_serves_in_the_next():
         x + 1
 
 
+@pytest.mark.exhaustive
 def test_it_starts_late_and_beside_a_real_gpu_puts_everything_back(write, python):
     write(
         "script.py",

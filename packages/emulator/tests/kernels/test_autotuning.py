@@ -199,6 +199,7 @@ def test_a_config_that_does_not_fit_is_passed_over(autotune):
     assert kernel.best_config.num_warps == 2
 
 
+@pytest.mark.exhaustive
 def test_the_command_and_the_plugin_take_the_option(python, write):
     program = """
         import torch, triton

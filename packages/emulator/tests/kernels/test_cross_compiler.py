@@ -49,6 +49,7 @@ def test_an_odd_width_loads_one_element_at_a_time(target):
     assert normalised(target, 1023).load_bits == 16
 
 
+@pytest.mark.exhaustive
 def test_a_row_too_wide_for_the_registers_spills():
     assert normalised("sm_90", 16384, num_warps=1).spill_bytes > 0
 

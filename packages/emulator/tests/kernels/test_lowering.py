@@ -91,6 +91,7 @@ def slow(*cases):
     return [pytest.param(*each, marks=pytest.mark.exhaustive) for each in cases]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("name", "expression", "dtype", "out"),
     [
@@ -168,6 +169,7 @@ def filled(dtype, *numbers):
     return [torch.tensor([number] * 64, dtype=dtype) for number in (*numbers, 0, 0)[:3]]
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(
     ("name", "expression", "operands", "out", "instruction", "expected"),
     [

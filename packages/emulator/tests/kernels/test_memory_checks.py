@@ -102,6 +102,7 @@ def mark_row(x, rows, stride, WIDE: tl.constexpr):
     tl.store(x + (row.to(tl.int64) if WIDE else row) * stride, 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("row", "wide", "kind"),
     [

@@ -83,6 +83,7 @@ def test_a_gloo_group_takes_gpu_tensors(rank):
     assert x.tolist() == [(rank + 2) % 3] * 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.ranks(2, backend="gloo")
 def test_gloo_is_called_without_the_gil(rank):
     """Its threads take the GIL, and its lock, to drop a tensor that Python has dropped."""
@@ -288,6 +289,7 @@ def test_a_graph_holds_collectives_sends_and_receives(rank):
         assert result[:, 0].tolist() == [5 * step + 1 - rank, 9 * step + 1 - rank]
 
 
+@pytest.mark.exhaustive
 @two_ranks
 def test_compiled_code_runs_collectives(rank):
     def layer(x):
@@ -333,6 +335,7 @@ def test_ddp_and_fsdp_average_the_gradients(rank):
     assert weights[0] == weights[1]
 
 
+@pytest.mark.exhaustive
 @two_ranks
 def test_memory_stays_flat(rank):
     def held_after(steps):

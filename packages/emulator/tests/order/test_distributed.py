@@ -41,6 +41,7 @@ def start_group(gpu, tmp_path):
         dist.destroy_process_group()
 
 
+@pytest.mark.exhaustive
 def test_spawned_ranks_reduce_and_their_fault_fails_the_command(python, write, tmp_path):
     write("ranks.py", PROGRAM)
     command = ["-m", "opstrata.emulator", "--devices", "2", "ranks.py"]

@@ -30,6 +30,14 @@ READS = [
 ]
 
 
+def test_new_pinned_memory_does_not_hold_an_earlier_download():
+    with emulate("h100"):
+        for _ in range(8):
+            assert torch.empty(4, pin_memory=True).isnan().all()
+            counting().cuda().to("cpu", non_blocking=True)
+            synchronize()
+
+
 @pytest.mark.parametrize("read", READS)
 def test_reading_a_download_that_has_not_landed_is_a_fault(read):
     def program():

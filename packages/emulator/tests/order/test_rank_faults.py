@@ -88,6 +88,7 @@ def test_a_later_wait_or_a_replay_names_the_line_of_the_call(rank):
         graph.replay()
 
 
+@pytest.mark.exhaustive
 @two_ranks
 def test_orders_that_would_hang_are_found(rank):
     groups = [dist.group.WORLD, dist.new_group()]

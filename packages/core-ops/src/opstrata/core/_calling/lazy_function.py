@@ -12,9 +12,8 @@ from opstrata.core._torch import tracing
 Writer = Callable[[], tuple[str, dict[str, Any]]]
 
 _lock = threading.RLock()
-_UNWRITTEN: CodeType = eval(
-    compile("lambda *args, **kwargs: write() or call(*args, **kwargs)", "<opstrata>", "eval")
-).__code__
+_STUB = "def call(*args, **kwargs): return write() or call(*args, **kwargs)"
+_UNWRITTEN: CodeType = compile(_STUB, "<opstrata>", "exec").co_consts[0]
 
 
 class LazyFunction:

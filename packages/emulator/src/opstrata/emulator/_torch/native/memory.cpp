@@ -186,6 +186,8 @@ c10::DataPtr over_host_storage(const c10::Storage& host, Index capacity) {
 }
 
 struct BlockAllocator final : c10::Allocator {
+  static constexpr std::size_t kMostScrubbed = 1 << 16;
+
   explicit BlockAllocator(bool is_pinned) : is_pinned(is_pinned) {}
 
   c10::DataPtr allocate(std::size_t size) override {
@@ -196,6 +198,8 @@ struct BlockAllocator final : c10::Allocator {
     // Memory that comes back from a pool may hold what an earlier graph has computed.
     if (block->is_poisoned && !block->is_captured)
       pages::poison(block->begin, pages::rounded_up(size, pages::kAlignment));
+    // Or a download would seem to change nothing, where the block still holds an earlier one.
+    if (is_pinned && size <= kMostScrubbed) pages::poison(block->begin, block->capacity);
     return owning(std::move(block));
   }
 
