@@ -1,7 +1,7 @@
 """Checks and tests. Plain `nox` runs the default sessions; `nox --list` shows the rest.
 
-torch takes several GB, so each release of it is installed once, under .nox/shared, and every
-session's environment reaches it through a .pth file. Arguments after `--` go to pytest.
+torch takes several GB, so each release of it is installed once, with pytest, under .nox/shared.
+Each session's environment reaches it through a .pth file. Arguments after `--` go to pytest.
 """
 
 import functools
@@ -61,12 +61,14 @@ def share_torch(session: nox.Session, into: Path, versions: tuple[str, str] = US
     torch, triton = versions
     python = f"py{sys.version_info.major}{sys.version_info.minor}"
     shared = ROOT / ".nox" / "shared" / f"{python}-torch{torch.removesuffix('.*')}"
-    if not (shared / "complete").exists():
+    done = shared / "has-torch-and-test-tools"
+    if not done.exists():
         session.run(sys.executable, "-m", "virtualenv", "--clear", str(shared), external=True)
         wanted = [f"torch=={torch}", f"triton{triton}; sys_platform == 'linux'", "numpy"]
+        wanted += TEST_TOOLS
         pip = str(scheme(shared, "scripts") / "pip")
         session.run(pip, "install", *wanted, external=True, silent=True)
-        (shared / "complete").touch()
+        done.touch()
     (scheme(into, "purelib") / "shared-torch.pth").write_text(str(scheme(shared, "purelib")))
 
 
@@ -80,7 +82,8 @@ def wheel(session: nox.Session, package: str) -> str:
     folder = Path(wheel_folder().name, package)
     if not folder.exists():
         with session.chdir(ROOT / "packages" / package):
-            session.run("hatchling", "build", "-t", "wheel", "-d", str(folder), silent=True)
+            build = ("python", "-m", "hatchling", "build", "-t", "wheel", "-d", str(folder))
+            session.run(*build, silent=True)
     return str(next(folder.glob("*.whl")))
 
 
@@ -89,19 +92,19 @@ def install(
 ) -> None:
     """The last package gets its extras; with `extras`, all do."""
     share_torch(session, Path(session.virtualenv.location), versions)
-    session.install(*TEST_TOOLS)
     wheels = {package: wheel(session, package) for package in packages}
-    session.install("--force-reinstall", "--no-deps", *wheels.values())
+    session.install("--no-compile", "--force-reinstall", "--no-deps", *wheels.values())
     for package in packages if extras else packages[-1:]:
         wheels[package] += EXTRAS.get(package, "")
-    session.install(*wheels.values())
+    session.install("--no-compile", *wheels.values())
 
 
 def pytest(session: nox.Session, marks: str, *arguments: str, workers: int = 2) -> None:
     # Two workers that spin while they wait for each other's threads are slower than one.
     env = {"OMP_WAIT_POLICY": "passive"} if workers else {}
+    env["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares Inductor half a minute of probing the compiler.
     options = ["-q", "-m", marks, f"-n{workers}", "--dist=worksteal" if workers else "--dist=no"]
-    session.run("pytest", *options, *arguments, *session.posargs, env=env)
+    session.run("python", "-m", "pytest", *options, *arguments, *session.posargs, env=env)
 
 
 @nox.session
@@ -153,15 +156,9 @@ def package(session: nox.Session, name: str) -> None:
 
 @nox.session
 def stack(session: nox.Session) -> None:
-    """The packages together, the examples and the docs."""
+    """The packages together, the examples and the docs. Then the GPU's tests, emulated."""
     install(session, list(MODULES), extras=True)
-    pytest(session, QUICK, "tests")
-
-
-@nox.session
-def emulated(session: nox.Session) -> None:
-    """The tests that need a GPU, on two emulated H100s."""
-    install(session, list(MODULES), extras=True)
+    pytest(session, f"not gpu and {QUICK}", "tests")
     pytest(session, f"gpu and {QUICK}", *EMULATED)
 
 
@@ -172,8 +169,10 @@ def dev(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "virtualenv", "-q", str(environment))
     share_torch(session, environment)
     editable = [f"--editable=packages/{each}{EXTRAS.get(each, '')}" for each in MODULES]
-    tools = (*TEST_TOOLS, *LINTERS, MYPY, "import-linter", "pre-commit")
-    session.run(str(scheme(environment, "scripts") / "pip"), "install", "-q", *editable, *tools)
+    tools = (*LINTERS, MYPY, "import-linter", "pre-commit")
+    pip = str(scheme(environment, "scripts") / "pip")
+    session.run(pip, "install", "-q", *editable, *tools)
+    session.run(pip, "install", "-q", "--ignore-installed", "--no-deps", "pytest")  # Its command.
     session.log("Run `. .venv/bin/activate`, and then `pre-commit install`.")
 
 
@@ -195,7 +194,7 @@ def tensor_cores(session: nox.Session) -> None:
 def exhaustive(session: nox.Session) -> None:
     """The long forms of the tests that plain `nox` samples."""
     install(session, list(MODULES), extras=True)
-    pytest(session, "exhaustive and not network")
+    pytest(session, "exhaustive and not gpu and not network")
     pytest(session, "gpu and exhaustive and not network", *EMULATED)
 
 

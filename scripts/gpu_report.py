@@ -51,7 +51,8 @@ def with_pytest(seconds: float) -> dict[str, str]:
     marked = [str(f) for f in files if "mark.gpu" in f.read_text(encoding="utf-8")]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        options = ["-q", "-m", "gpu and not exhaustive and not network", f"--junitxml={report}"]
+        marks = "gpu and not network and (sampled or not exhaustive)"
+        options = ["-q", "-m", marks, f"--junitxml={report}"]
         if (
             is_emulated()
         ):  # It may not be installed, and it is what skips a test that it cannot run.

@@ -75,6 +75,7 @@ def assert_product_within_budget(build, launch, target):
         assert launch.fill >= 0.7, build
 
 
+@pytest.mark.sampled("sm_90-(rms_norm|rope|softmax)|gfx942-rms")
 @every_op
 @every_target
 def test_the_first_real_shape_in_bfloat16_is_within_budget(name, target):
@@ -82,6 +83,7 @@ def test_the_first_real_shape_in_bfloat16_is_within_budget(name, target):
     assert_within_budget(name, target, traffic=traffic, shapes=[{}], dtypes=["bfloat16"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "shape", "dtype"),
     [("softmax", {"vocab": 49152}, "bfloat16"), ("paged_attention", {}, "float32")],
@@ -91,6 +93,7 @@ def test_the_builds_with_the_most_registers_are_within_budget(name, shape, dtype
     assert_within_budget(name, "sm_90", traffic=name == "softmax", shapes=[shape], dtypes=[dtype])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
@@ -136,6 +139,7 @@ def binaries(name, arguments):
     return found
 
 
+@pytest.mark.sampled(3)
 @every_op
 def test_a_new_token_count_does_not_recompile(name):
     shape = get_benchmark_shapes("opstrata", name)[0]

@@ -49,11 +49,13 @@ def assert_same_bits(found, expected):
         assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
+@pytest.mark.sampled("rms_norm|rope")
 def test_real_sizes_match_the_reference(name):
     for tokens in (1, 33 if name in ("paged_attention", "sample") else 300):
         assert check_call(OPS[name], OPS[name], llama_8b(name, tokens)) is None
 
 
+@pytest.mark.sampled("rms_norm|paged|sample")
 def test_a_captured_graph_follows_new_inputs(name):
     held, new = llama_8b(name, 4), llama_8b(name, 4, seed=1)
     if name == "paged_attention":  # Shorter than at capture, so that it is split differently.
@@ -69,6 +71,7 @@ def test_a_captured_graph_follows_new_inputs(name):
     assert_same_bits(found, outcome(name, new))
 
 
+@pytest.mark.sampled("rms_norm|fused_moe")
 def test_a_kernel_runs_on_its_tensors_gpu_and_not_the_current_one(name):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -78,6 +81,7 @@ def test_a_kernel_runs_on_its_tensors_gpu_and_not_the_current_one(name):
         assert_same_bits(found, outcome(name, arguments))
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize(
     "op", [kernels.rms_norm, kernels.silu_and_mul, kernels.softmax], ids=lambda op: op.name
 )

@@ -63,6 +63,7 @@ def assert_matches_reference(name, arguments, device, platform="h100", **toleran
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
 
 
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize(
     ("name", "key", "size"),
     [
@@ -92,6 +93,7 @@ def test_an_index_out_of_range_stays_in_bounds_and_gives_the_references_result(
     assert_matches_reference(name, arguments, device)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("key", ["page_table", "query_starts", "seq_lens"])
 @pytest.mark.parametrize("seed", range(4))
 def test_varlen_attention_takes_any_indices_as_its_reference_does(key, seed, device):
@@ -144,6 +146,7 @@ class Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", OPS)
 def test_a_launcher_only_allocates_so_it_neither_copies_nor_waits_for_the_gpu(name):
     def strided(tensor):

@@ -93,6 +93,7 @@ def variations(name):
         yield {**plain, "bias": None}
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("gpu", ["h100", "mi300x"])
 @pytest.mark.parametrize("name", OPS)
 def test_each_replay_is_what_triton_would_launch(name, gpu, handed):
@@ -104,6 +105,7 @@ def test_each_replay_is_what_triton_would_launch(name, gpu, handed):
         assert [launch(name, each, handed) for each in calls] == [(e, False) for e in expected]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", OPS)
 def test_each_replay_is_the_same_with_torchs_guards_and_allocator(name):
     """On the emulator that allocator is a stand-in, so this uses the CPU's."""
@@ -236,6 +238,7 @@ def test_a_layout_is_told_from_another_with_or_without_torchs_guards(has_guards)
     assert [fits(each) for each in (x.clone(), x.T, x[1:], x.int())] == [True, False, False, False]
 
 
+@pytest.mark.exhaustive
 def test_the_benchmark_covers_every_op_and_leaves_triton_as_it_was():
     before = triton.runtime.driver._active, triton.knobs.runtime.jit_cache_hook
     with mock.patch.object(launches, "undisturbed_rounds", return_value=([[3.0], [2.0]], False)):

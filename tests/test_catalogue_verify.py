@@ -45,6 +45,9 @@ def require_support(name, kernel, device):
         pytest.skip(reason)
 
 
+@pytest.mark.sampled(
+    "(rms_norm|rope|write_kv_cache|sample|softmax)-triton-cpu|cases.rms_norm.*cuda"
+)
 @on_both
 @pytest.mark.parametrize(("name", "kernel"), ON_GPU)
 def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
@@ -67,11 +70,13 @@ def test_each_dtype_and_format_passes_a_sample_of_cases(name, kernel, device):
     assert len({format_ or dtype for dtype, format_ in ran}) == expected
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("name", ["rms_norm", "softmax", "write_kv_cache"])
 def test_some_pass_every_case_in_float16(name):
     assert passed(verify(name, "triton", device="cpu", dtype="float16"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS if kernel == "inductor"])
 def test_each_reference_gives_a_tuned_cpu_kernel(name):
     assert passed(verify(name, "inductor", device="cpu", dtype="bfloat16", case="shape#0"))

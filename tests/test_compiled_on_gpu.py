@@ -64,6 +64,7 @@ def test_an_op_that_splits_the_graph_runs_outside_its_cuda_graphs(middle, named,
     assert calls == ([False] * 5 if splits else [False, True])
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("name", OPS)
 def test_each_op_gives_its_eager_results_between_generated_kernels(name, mode):

@@ -24,6 +24,7 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
+@pytest.mark.sampled("run.README|/ops.md|/emulator.md")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

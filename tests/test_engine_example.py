@@ -144,6 +144,7 @@ def test_a_request_ends_at_its_stop_token(example):
     assert found == expected[: expected.index(expected[3]) + 1]
 
 
+@pytest.mark.exhaustive
 def test_compiled_a_step_is_one_graph_split_at_attention(example):
     torch.compiler.reset()
     source, prompts = tiny("llama"), PROMPTS[:2]

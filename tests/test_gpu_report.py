@@ -26,6 +26,7 @@ def run(tmp_path, missing, *arguments):
     return json.loads((tmp_path / "out.json").read_text())
 
 
+@pytest.mark.exhaustive
 def test_it_needs_no_other_package_and_lists_what_the_time_did_not_reach(tmp_path):
     missing = "pytest,typer,rich,huggingface_hub,matplotlib,transformers"
     report = run(tmp_path, missing, "write_kv_cache", "--device=cpu", "--seconds=0.5")
@@ -34,6 +35,7 @@ def test_it_needs_no_other_package_and_lists_what_the_time_did_not_reach(tmp_pat
     assert Results.load(tmp_path / "out.json").cases == ()
 
 
+@pytest.mark.exhaustive
 def test_on_an_emulated_gpu_it_starts_with_the_catalogue_and_records_no_time(tmp_path):
     options = "write_kv_cache", "--seconds=1000", "--cases=1"
     command = [sys.executable, "-m", "opstrata.emulator", SCRIPT, "out.json", *options]

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from opstrata.bench import Results
 
 RANK = """
@@ -35,11 +37,13 @@ def torchrun(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_the_group_helpers_read_nccls_groups(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     assert "nccl [[0, 2, -1, -1], [1, 2, 0, 1]]" in torchrun(tmp_path, "rank.py")
 
 
+@pytest.mark.exhaustive
 def test_bench_deals_its_cases_to_two_gpus_and_records_no_time(tmp_path):
     options = "bench silu_and_mul --shape tokens=1,2,3 --shape intermediate=64 --json out.json"
     torchrun(tmp_path, "-m", "opstrata.bench", *options.split())

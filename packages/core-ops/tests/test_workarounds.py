@@ -30,6 +30,22 @@ def test_a_graph_with_no_op_of_ours_keeps_its_place_in_the_disk_cache(run_python
     assert [run_python(source, each) for each in ("alone", "beside an op")] == ["0", "1"]
 
 
+def test_only_the_key_of_a_graph_with_an_op_follows_an_edit(ns):
+    @op(f"{ns}::f")
+    def f(x: Tensor) -> Tensor:
+        return x + 1
+
+    def keys():
+        overload, x = f.overload, torch.ones(1)
+        torch.compile(lambda x: overload(x), backend="eager")(x)
+        graphs = [torch.fx.symbolic_trace(each) for each in (lambda x: overload(x), lambda x: -x)]
+        return [compiled_fx_graph_hash(graph, [x], {}, [])[0] for graph in graphs]
+
+    before = keys()
+    f.register_autograd(lambda context, gradient: gradient)
+    assert [old == new for old, new in zip(before, keys(), strict=True)] == [False, True]
+
+
 def test_a_change_to_an_op_recompiles_only_the_functions_that_hold_it(ns):
     @op(f"{ns}::f")
     def f(x: Tensor) -> Tensor:

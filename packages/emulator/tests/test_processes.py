@@ -12,8 +12,6 @@ from opstrata.emulator._base.building import BuildError
 from opstrata.emulator._engine import build
 from opstrata.emulator._session.probing import reporting
 
-pytestmark = pytest.mark.sampled(1)
-
 
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
@@ -110,6 +108,7 @@ def test_importing_changes_nothing_and_leaving_leaves_no_trace(python, write):
     assert status == 0, output
 
 
+@pytest.mark.exhaustive
 def test_it_works_with_triton_interpret_set_and_gives_that_back(python, write):
     write(
         "script.py",

@@ -122,6 +122,7 @@ def test_bad_input_is_refused_by_name_before_anything_runs(name, route):
                 function(**arguments)
 
 
+@pytest.mark.sampled(4)
 @every_op
 def test_bad_input_is_refused_by_name_under_compile(name):
     *_, (key, arguments) = bad_calls(name, "cpu")
@@ -131,6 +132,7 @@ def test_bad_input_is_refused_by_name_under_compile(name):
         compiled(arguments)
 
 
+@pytest.mark.sampled(6)
 @every_op
 @pytest.mark.parametrize("inline", [False, True], ids=["opaque", "inlined"])
 def test_a_new_token_count_does_not_recompile(name, inline):

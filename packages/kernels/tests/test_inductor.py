@@ -45,6 +45,7 @@ def test_warmup_covers_every_token_count_and_nothing_else():
         torch.testing.assert_close(rms_norm(x, w, eps), functional.rms_norm(x, [WIDTH], w, eps))
 
 
+@pytest.mark.exhaustive
 def test_one_build_reads_any_row_stride_and_keeps_the_middle_rounding():
     weight = torch.randn(WIDTH).bfloat16()
     options = {"cast_before_weight": True}
@@ -71,6 +72,7 @@ def test_a_wrong_example_gets_the_op_s_own_error():
         warmup(rms_norm, torch.randn(2, WIDTH), torch.randn(WIDTH + 1))
 
 
+@pytest.mark.exhaustive
 def test_with_no_compiler_the_reference_serves_and_says_why(tmp_path):
     source = (
         "import torch; from opstrata.kernels import rms_norm, warmup;"
@@ -86,6 +88,7 @@ def test_with_no_compiler_the_reference_serves_and_says_why(tmp_path):
     assert "will not serve: no C++ compiler" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_profile_s_winner_is_built_from_inside_a_compiled_graph(tmp_path):
     rule = {"op": "opstrata::silu_and_mul", "kernel": "inductor", "dtypes": {"x": "float32"}}
     rule |= {"token_argument": "x", "row_dims": 1, "min_tokens": 0, "max_tokens": None}
@@ -102,6 +105,7 @@ def test_a_profile_s_winner_is_built_from_inside_a_compiled_graph(tmp_path):
     assert selected(silu_and_mul, x) == "inductor"
 
 
+@pytest.mark.exhaustive
 def test_the_kernel_never_takes_the_build_that_another_call_was_given():
     x, weight = torch.randn(2, 3, WIDTH), torch.randn(WIDTH)
     assert warmup(rms_norm, x, weight) == "inductor"

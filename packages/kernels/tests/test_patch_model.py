@@ -90,6 +90,7 @@ def greedy(model):
     return model.generate(IDS, attention_mask=mask, **options).tolist()
 
 
+@pytest.mark.sampled(7)
 @uncompiled
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_keeps_its_results_and_calls_what_the_report_says(family):
@@ -108,6 +109,7 @@ def test_each_family_keeps_its_results_and_calls_what_the_report_says(family):
     assert [type(m) for m in model.modules()] == [type(m) for m in other.modules()]
 
 
+@pytest.mark.sampled(7)
 @uncompiled
 @pytest.mark.parametrize("family", FAMILIES)
 def test_norms_round_as_their_family_does(family):
@@ -120,6 +122,7 @@ def test_norms_round_as_their_family_does(family):
         assert calls_of(model)[1] == FAMILIES[family]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "family",
     [

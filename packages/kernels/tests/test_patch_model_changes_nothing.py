@@ -114,6 +114,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled("after")
 @torch.no_grad()
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("name", CHANGES)
@@ -152,6 +153,7 @@ def test_code_that_only_watches_still_runs_and_a_pickle_loads_with_it(monkeypatc
     assert len(seen) == 10
 
 
+@pytest.mark.sampled(1)
 @torch.no_grad()
 @pytest.mark.parametrize("name", ["norm class", "attention class", "rotate_half", "angles class"])
 def test_a_compiled_model_follows_code_that_is_replaced_later(name, monkeypatch):
@@ -166,6 +168,7 @@ def test_a_compiled_model_follows_code_that_is_replaced_later(name, monkeypatch)
     assert_same(found, model(IDS).logits)
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_hook_on_the_angles_has_its_effect_on_a_model_that_is_compiled_later():
     model = tiny()

@@ -23,6 +23,7 @@ example = (torch.ones(100),)
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("command", "words"),
     [(["verify", "--case", "plain"], "Kernels: 1 passed"), (["compile"], "Calls: 1 built")],

@@ -214,6 +214,7 @@ def test_a_reference_may_make_its_own_tensors_on_either_device(place):
     assert report.ok, report
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("variant", ["dense_y", "int32", "drops_nan", None])
 @pytest.mark.parametrize("default_device", [None, "cuda"])
 def test_an_emulated_device_gives_the_same_conclusion_as_the_cpu(variant, default_device):

@@ -9,6 +9,8 @@ from launchers import randn
 
 from opstrata.verify import verify
 
+pytestmark = pytest.mark.sampled(6)
+
 SCATTER = randn(5, 24), randn(40, 24), torch.tensor([7, 30, 2, 11, 19])
 SEGMENTS = randn(100), torch.tensor([0, 11, 50, 57, 100], dtype=torch.int32), 43
 PAGES = (

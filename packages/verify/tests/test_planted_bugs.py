@@ -35,6 +35,7 @@ def params(pairs, is_quick):
     ]
 
 
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize(
     ("op", "kernel"), params(planting.BUGS, lambda name: name not in SLOW_BUGS.split())
 )
@@ -52,6 +53,7 @@ def test_the_first_failure_of_a_planted_bug_gives_the_right_reason(op, kernel):
     assert next(faults, None) in kinds
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("op", "kernel"), params(planting.CORRECT, lambda name: name in QUICK_CORRECT.split())
 )
@@ -72,6 +74,7 @@ def test_a_correct_variant_passes_in_the_other_dtypes_with_another_seed(op, kern
     assert report.ok, report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "kernel", "ok"),

@@ -7,6 +7,8 @@ from reported import REPORTED
 
 from opstrata.verify import verify
 
+pytestmark = pytest.mark.sampled(4)
+
 # For each, the kind of the failure that shows it, and a word of that failure's case.
 SHOWN_BY = {
     "values_outside_window": ("wrong values", "v:stale"),

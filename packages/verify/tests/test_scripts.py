@@ -10,6 +10,8 @@ from launchers import add, randn
 
 from opstrata.verify import Report, verify
 
+pytestmark = pytest.mark.sampled("running_script")
+
 PROGRAM = """
 import torch, triton, triton.language as tl
 from opstrata.core import op

@@ -46,6 +46,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.exhaustive
 def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_repeats_one(tmp_path):
     saved = tmp_path / "report.json"
     done = opstrata(
@@ -64,6 +65,7 @@ def test_a_crash_and_a_hang_each_fail_their_own_case_and_the_printed_command_rep
     assert "SIGSEGV" in again.stdout
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_verify_keeps_its_failures_and_passes_no_kernel_that_it_left(tmp_path):
     kernels = ["--kernel", "is_interrupted", "--kernel", "plain"]
     saved, scripts = tmp_path / "report.json", tmp_path / "scripts"
@@ -81,6 +83,7 @@ def test_an_interrupted_verify_keeps_its_failures_and_passes_no_kernel_that_it_l
     assert "some cases were NOT CHECKED: the run was stopped" in report.conclusion.splitlines()[0]
 
 
+@pytest.mark.exhaustive
 def test_a_late_error_in_verify_is_exit_2_and_the_cases_before_it_are_no_pass(tmp_path):
     assume = ["--assume", "contiguous", "--assume", f"{LAUNCHER}:raises_if_wide"]
     done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, *assume, "--json", tmp_path / "r.json")
@@ -89,6 +92,7 @@ def test_a_late_error_in_verify_is_exit_2_and_the_cases_before_it_are_no_pass(tm
     assert (result.status, result.passed > 0) == ("not checked", True)
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_compile_saves_its_builds_and_is_not_ok(run, tmp_path):
     kernels = ["--kernel", "plain", "--kernel", "interrupts_compile"]
     status, out, _ = run("compile", *UNRULY, *kernels, "--json", tmp_path / "built.json")
@@ -127,6 +131,7 @@ def test_an_endless_loop_in_a_triton_kernel_is_a_hang_even_in_this_process():
     assert [failure.kind for failure in report.failures] == ["hang"]
 
 
+@pytest.mark.exhaustive
 def test_a_workloads_own_calls_are_verified(tmp_path):
     x = torch.randn(3, 96)
     with capture() as workload:
@@ -205,6 +210,7 @@ def test_compile_fails_on_what_the_gpu_would_refuse(run, kernel, words):
     assert words in out
 
 
+@pytest.mark.exhaustive
 def test_a_plain_function_is_verified_and_its_command_and_its_script_repeat_a_failure(tmp_path):
     done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, "--scripts", tmp_path)
     assert done.returncode == 1, done.stderr
@@ -219,6 +225,7 @@ def test_a_plain_function_is_verified_and_its_command_and_its_script_repeat_a_fa
         assert "FAILED 1 of 1 case" in again.stdout
 
 
+@pytest.mark.exhaustive
 def test_assume_accepts_a_stride_and_takes_a_condition_while_strict_fails_on_a_hazard():
     assume = ["--assume", "unit_stride:x", "--assume", f"{LAUNCHER}:is_narrow"]
     done = opstrata("verify", f"{LAUNCHER}:scale", *PLAIN, *assume, "--strict")
@@ -227,6 +234,7 @@ def test_assume_accepts_a_stride_and_takes_a_condition_while_strict_fails_on_a_h
     assert "allowed to assume stride(-1) == 1 for x, and is_narrow()" in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_slow_compile_is_no_hang():
     done = opstrata("verify", f"{LAUNCHER}:scale_compiling_slowly", *PLAIN, "--timeout", 1.5)
     assert done.returncode == 0, done.stdout
@@ -247,6 +255,7 @@ def test_compile_takes_a_plain_function_and_judges_no_error_by_its_words(run, na
     assert words in out
 
 
+@pytest.mark.exhaustive
 def test_the_plugin_makes_one_test_for_each_kernel_and_dtype(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         f"""
@@ -274,6 +283,7 @@ test_scale = kernel_tests(scale, **options)
     assert "again: opstrata verify unruly::double --kernel triples" in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_the_walk_through_finds_the_stride_bug_and_passes_the_fix():
     done = python(HERE.parents[3] / "examples" / "stride_bug.py")
     broken, fixed = done.stdout.split("Kernels: 1 failed")

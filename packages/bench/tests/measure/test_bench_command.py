@@ -83,6 +83,7 @@ def launch(x, factor):
 """
 
 
+@pytest.mark.exhaustive
 def test_an_interpreted_kernel_is_never_timed_and_no_compiler_is_explained(tmp_path, acme):
     pytest.importorskip("triton")
     (tmp_path / "mine.py").write_text(INTERPRETED)

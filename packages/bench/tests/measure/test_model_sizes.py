@@ -50,6 +50,7 @@ def weights(model, pattern):
     return {tuple(p.shape) for name, p in model.named_parameters() if re.search(pattern, name)}
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(("name", "changes"), MODELS)
 def test_sizes_are_those_of_the_weights(name, changes, tmp_path):
     if name not in transformers.CONFIG_MAPPING:

@@ -71,6 +71,7 @@ def test_each_range_gets_its_winner_and_the_saving_is_weighted_by_calls(cli, clo
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("other", "spread"), [(9.8, 0.001), (8.0, 0.2)])
 def test_a_difference_within_the_noise_keeps_the_default(cli, clock, other, spread):
     clock.times, clock.spread = lambda kernel, _: other if kernel == "other" else 10, spread
@@ -121,6 +122,7 @@ def test_a_case_in_which_nothing_could_be_timed_is_an_error(cli, clock):
     assert not Path("profile.json").exists()
 
 
+@pytest.mark.exhaustive
 def test_an_emulated_gpu_is_refused(tmp_path):
     command = [sys.executable, "-m", "opstrata.emulator", "-m", "opstrata.bench", "tune", "softmax"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -162,6 +164,7 @@ set_standard_shapes("{name}", "scale", [dict(tokens=2, hidden=8)])
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rows", [1, 777], ids=["on a hard input", "on the timed case"])
 def test_a_kernel_that_crashes_is_named_and_the_rest_go_on(cli, clock, rows):
     clock.times, name = lambda kernel, _: 1, f"crashes{rows}"
@@ -173,6 +176,7 @@ def test_a_kernel_that_crashes_is_named_and_the_rest_go_on(cli, clock, rows):
     assert "SIGSEGV" in run.out
 
 
+@pytest.mark.exhaustive
 def test_an_edit_to_a_file_that_a_kernel_imports_as_it_runs_starts_again(cli, clock, monkeypatch):
     clock.times = lambda kernel, _: 1
     Path("edited.py").write_text(OPS.format(name="edited", line="import edited_helper"))
@@ -205,6 +209,7 @@ def test_a_version_1_journal_opens_and_a_damaged_one_says_what_to_do(cli, sample
     assert "Delete it to tune from the start" in cli("tune measured::scale").err
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("command", ["tune", pytest.param("bench", marks=pytest.mark.exhaustive)])
 def test_two_ranks_share_the_cases_and_write_one_file(command, acme, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opstrata.emulator import KernelFault, Kind, emulate
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @triton.jit
 def double_kernel(x, out, n, BLOCK: tl.constexpr, MASKED: tl.constexpr):

@@ -8,6 +8,8 @@ import triton.language as tl
 from opstrata.emulator import emulate
 from opstrata.emulator._session.cross import TARGETS, cross_compile
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @triton.jit
 def normalise(x, out, width, BLOCK: tl.constexpr):

@@ -10,6 +10,8 @@ import triton.language as tl
 from opstrata.emulator import emulate
 from opstrata.emulator._triton import compiled
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @triton.jit
 def matmul(a, b, out, depth, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):

@@ -17,6 +17,8 @@ from opstrata.emulator._distributed import world
 from opstrata.emulator._distributed.deadlock import Notice, Wait, deadlocked_with
 from opstrata.emulator._distributed.groups import group_of
 
+pytestmark = pytest.mark.sampled(3)
+
 two_ranks = pytest.mark.ranks(2)
 
 
