@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import compiled_fx_graph_hash
 
 from opstrata.core import op, register_custom_op
 
