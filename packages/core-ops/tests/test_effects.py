@@ -1,5 +1,8 @@
 """A reference's random draws and its writes, under torch.compile."""
 
+import ctypes
+import functools
+
 import pytest
 import torch
 from torch import Tensor
@@ -121,3 +124,36 @@ def test_a_reference_may_write_to_copies_reshape_views_and_be_called_in_place(ns
         with torch.compiler.set_stance("default" if size == 3 else "fail_on_recompile"):
             compiled(x)
         assert x.tolist() == [1] * size
+
+
+def test_a_table_that_the_reference_keeps_stays_real(ns):
+    table = functools.cache(lambda count: torch.arange(float(count)))
+
+    @op(f"{ns}::f", mutates_args=["x"])
+    def f(x: Tensor) -> None:
+        x.add_(table(len(x)))
+
+    x = torch.ones(3)
+    torch.compile(lambda x: f(x), backend="aot_eager", fullgraph=True)(x)
+    assert (x.tolist(), type(table(3))) == ([1, 2, 3], Tensor)
+
+
+def test_a_reference_that_uses_addresses_is_not_given_null_ones(ns):
+    @op(f"{ns}::f", mutates_args=["out"])
+    def f(x: Tensor, out: Tensor) -> None:
+        assert out.data_ptr() or addresses.append(0)
+        ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+
+    out, addresses = torch.zeros(2), []
+    torch.compile(lambda x, out: f(x, out), backend="aot_eager")(torch.ones(2), out)
+    assert (out.tolist(), addresses) == ([1, 1], [])
+
+
+def test_two_draws_from_a_constant_differ(ns):
+    f = op(f"{ns}::f")(noise)
+
+    def model(x):
+        constant = torch.tensor([1.0])
+        return x * (f(constant) - f(constant))
+
+    assert torch.compile(model, backend=BACKEND)(torch.ones(1, requires_grad=True)).item() != 0

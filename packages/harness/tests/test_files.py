@@ -22,10 +22,10 @@ class Thing:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_what_was_saved_loads_in_any_encoding(tmp_path, encoding):
     path = tmp_path / "thing.json"
-    files.save(path, "thing", {"counts": [1, 2], "options": {"cap": math.inf, "note": "is NaN"}})
+    files.save(path, "thing", {"counts": [1, 2], "options": {"cap": math.inf, "note": "\udcff"}})
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     thing = files.load(path, "thing", Thing)
-    assert (thing.counts, thing.options) == ((1, 2), {"cap": "Infinity", "note": "is NaN"})
+    assert (thing.counts, thing.options) == ((1, 2), {"cap": math.inf, "note": "\udcff"})
 
 
 @pytest.mark.parametrize(

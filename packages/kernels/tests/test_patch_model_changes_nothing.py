@@ -188,6 +188,16 @@ def scale_angles_in_place(model, monkeypatch):
     model.model.layers[0].register_forward_pre_hook(scale, with_kwargs=True)
 
 
+@torch.no_grad()
+def test_a_graph_stops_if_the_halves_of_its_angles_come_to_differ():
+    model = tiny()
+    patch_model(model)
+    scale_angles_in_place(model, None)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="undo patch_model"):
+        torch.compile(model, backend="eager", fullgraph=True)(IDS)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(

@@ -63,6 +63,10 @@ class CaseResult:
     rows: tuple[Row, ...]
     was_busy: bool = False
 
+    def __post_init__(self) -> None:
+        if min(self.tokens, self.count, self.bytes, self.operations, self.copy_gbps or 0) < 0:
+            raise ValueError(f"{self.op} {self.label} has a count or a rate below zero")
+
     @property
     def key(self) -> tuple[str, str, str]:
         """What two runs' results for the same case have in common."""

@@ -1,5 +1,6 @@
 """The times of one contender."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ class Timing:
     rounds_us: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        if not min(self.median_us, self.low_us, self.high_us, self.min_us, *self.rounds_us) > 0:
+        times = self.median_us, self.low_us, self.high_us, self.min_us, *self.rounds_us
+        if not all(0 < time < math.inf for time in times):
             raise ValueError(f"a time must be above zero, and {self} has one that is not")
 
     @classmethod

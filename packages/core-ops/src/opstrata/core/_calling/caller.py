@@ -1,8 +1,4 @@
-"""The call of an op, in plain Python.
-
-A call goes from `call`, or under Dynamo from `trace`, into torch's dispatcher, and from there to
-`run`. That is all that a call means. `shortcut.py` only gets to the same end sooner.
-"""
+"""The call of an op in plain Python. That is all that a call means, whichever way it takes."""
 
 import functools
 import traceback

@@ -12,6 +12,7 @@ from opstrata.core._torch import tracing
 Writer = Callable[[], tuple[str, dict[str, Any]]]
 
 _lock = threading.RLock()
+# `write` returns None, once it has defined the global `call`.
 _STUB = "def call(*args, **kwargs): return write() or call(*args, **kwargs)"
 _UNWRITTEN: CodeType = compile(_STUB, "<opstrata>", "exec").co_consts[0]
 
@@ -19,10 +20,8 @@ _UNWRITTEN: CodeType = compile(_STUB, "<opstrata>", "exec").co_consts[0]
 class LazyFunction:
     """Holds a function that stays the same object for good, so that its holders follow a reload.
 
-    Args:
-        name: For tracebacks.
-        writer: Gives the source of a function named `call`, and the global names that it reads.
-        is_traced: Whether Dynamo may look into it.
+    `writer` gives the source of a function named `call`, and the global names that it reads. Only
+    if it `is_traced` may Dynamo look into it.
     """
 
     def __init__(self, name: str, writer: Writer, is_traced: bool) -> None:
@@ -30,6 +29,7 @@ class LazyFunction:
         self._globals: dict[str, Any] = {"__builtins__": vars(builtins)}
         self._globals["write"] = tracing.constant_under_dynamo(lambda: self._write())  # noqa: PLW0108
         self.function = FunctionType(_UNWRITTEN, self._globals, name)
+        self.function.__qualname__ = name
         self.reset()
 
     def reset(self) -> None:

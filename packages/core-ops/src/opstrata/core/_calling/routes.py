@@ -47,9 +47,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter, Absent)
 class Routes:
     """The plans and the routes of one op, with one kernel forced or with none.
 
-    Args:
-        make_plan: Works out the plan for a call.
-        runs_body: Whether the dispatcher runs the op's own body for tensors of this backend.
+    `runs_body` says whether the dispatcher runs the op's own body for tensors of a backend.
 
     Attributes:
         first: The route that a call tries first.

@@ -71,7 +71,7 @@ _IS_EXACT = {
     "ScalarType": "${_}type($value) is ${_}dtype",
     "Device": "${_}type($value) is ${_}device",
 }
-# But an int for a float, as in `temperature=1`, is so usual that it is converted here.
+# But an int for a float, as in `temperature=1`, is usual, and is converted. (The list is true.)
 _IS_OR_BECOMES_FLOAT = (
     "(${_}type($value) is ${_}float or " + _IS_SMALL_INT + " and [$value := ${_}float($value)])"
 )
@@ -108,7 +108,7 @@ def has_shortcut(schema: Schema) -> bool:
     if any(result.name != "Tensor" for result in schema.results):
         return False
     types = (each.type for each in schema.parameters if each.type.name != "Tensor")
-    return all(each.opaque or (each.element or each).name in _IS_EXACT for each in types)
+    return all(each.own_class or (each.element or each).name in _IS_EXACT for each in types)
 
 
 def write_call(caller: Caller, hand_on: Function) -> tuple[str, dict[str, Any]]:
@@ -122,7 +122,7 @@ def write_call(caller: Caller, hand_on: Function) -> tuple[str, dict[str, Any]]:
         "absent": caller.absent,
     }
     for each in spec.schema.parameters:
-        names |= {f"default_{each.name}": each.default, f"class_{each.name}": each.type.opaque}
+        names |= {f"default_{each.name}": each.default, f"class_{each.name}": each.type.own_class}
     return writer.call(), {writer.prefix + name: value for name, value in names.items()}
 
 
@@ -174,7 +174,7 @@ class _Writer:
 
     def _is_exact(self, value: str, type_: Type) -> str:
         """A test that the dispatcher would pass this value on as it is."""
-        if type_.opaque:
+        if type_.own_class:
             test = f"{self.prefix}type({value}) is {self.prefix}class_{value}"
         elif type_.name == "float" and not value.startswith(self.prefix):
             test = self._fill(_IS_OR_BECOMES_FLOAT, value=value)

@@ -32,12 +32,7 @@ class UseBlock:
 class UseBlocks:
     """Which kernel of one op is forced, in each thread and each asyncio task.
 
-    Args:
-        name: The op's.
-        make_routes: Makes the empty routes for a forced kernel's name, or for None.
-
-    Attributes:
-        current: Gives the caller's `UseBlock`.
+    `make_routes` makes the empty routes for a forced kernel's name, or for None.
     """
 
     def __init__(self, name: str, make_routes: Callable[[str | None], Routes]) -> None:

@@ -1,1 +1,1 @@
-"""Workarounds for faults of torch.compile, one to a file. They load at the first trace."""
+"""Workarounds for faults of torch.compile. `Fake.on_trace` enters them through `loading`."""

@@ -82,8 +82,10 @@ class Autograd:
         arguments = spec.schema.bind(args, kwargs)
         has_gradient = needs_grad(arguments.values())
         if spec.selects and (has_gradient or dispatch.forward_ad_active()):
-            self._fake.on_trace(arguments, result=None, is_opaque=False)
+            self._fake.on_trace(arguments, result=None, inlines=True)
             return caller.run_reference(args, kwargs)
+        if spec.selects and any(getattr(each, "constant", None) is not None for each in args):
+            self._fake.on_trace(arguments, None)  # For constants a tracer would skip the fake.
         backend = dispatch.backend_below_autograd(keys)
         if backend is not None and self._runs_body(backend):
             run = functools.partial(caller.run, arguments)

@@ -27,13 +27,7 @@ _ON_EVERY_ROUTE = ("Composite", "Autograd", "ADInplaceOrView", "BackendSelect")
 
 
 class Definition:
-    """One op. It owns its `Library` for good, so neither a reload nor the collector can remove it.
-
-    Args:
-        name: With its namespace.
-        spec: What its author gave.
-        describe_ops: Gives a digest of all ops, for the keys of the compiler's caches.
-    """
+    """One op. It owns its `Library`, so neither a reload nor the collector can remove it."""
 
     def __init__(self, name: str, spec: Spec, describe_ops: Callable[[], str]) -> None:
         self.name = name
@@ -72,7 +66,7 @@ class Definition:
             except ValueError:
                 self._set_spec(previous)
                 raise
-            finally:
+            finally:  # After an error, this defines it as it was.
                 handles.redirect(stale, self.define())
         self.fake.forget_compiled_code()
 

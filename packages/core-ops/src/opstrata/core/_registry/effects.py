@@ -19,13 +19,13 @@ _MOST_STEPS = 1000  # A reference may loop over its tokens.
 def heed_effects(overload: OpOverload, spec: Spec, arguments: Mapping[str, Any]) -> None:
     """Tag the op if its reference draws. Raises ValueError for a write that it does not declare."""
     effects, inputs = _Effects(), {}
-    # In a mode of its own, so that the reference adds no guard and no node to the graph. Where it
-    # needs a tensor's values it stops, and what it did before counts.
-    mode = tracing.FakeTensorMode(allow_non_fake_inputs=True)
-    with contextlib.suppress(Exception), tracing.without_modes(), mode, torch.no_grad():
-        kinds = (Tensor, torch.SymInt, torch.SymFloat)
-        inputs = tracing.tree_map_only(kinds, _stand_in, dict(arguments))
-        with effects:
+    # On fakes of their own, so that the reference adds no guard and no node to the graph. What it
+    # makes itself is real, in case it keeps that. Where it needs an argument's values, it stops.
+    with contextlib.suppress(Exception), tracing.without_modes(), torch.no_grad():
+        with tracing.strict_fake_mode():
+            kinds = (Tensor, torch.SymInt, torch.SymFloat)
+            inputs = tracing.tree_map_only(kinds, _stand_in, dict(arguments))
+        with effects, torch.random.fork_rng(devices=[]):
             spec.schema.apply(spec.function, inputs)
     if effects.draws and _RANDOM not in overload.tags:
         overload.tags.append(_RANDOM)

@@ -40,10 +40,10 @@ class Fake:
         answer = spec.schema.apply(spec.fake, arguments)
         return unshared(answer, arguments.values(), contiguous=False)
 
-    def on_trace(self, arguments: Mapping[str, Any], result: Any, is_opaque: bool = True) -> None:
+    def on_trace(self, arguments: Mapping[str, Any], result: Any, inlines: bool = False) -> None:
         """If this call is being compiled, do all that the graph needs in order to be right.
 
-        The call `is_opaque` unless the compiler traces the reference, and so sees its effects.
+        A compiler that `inlines` the reference sees its effects for itself.
         """
         if tracing.tracing_context() is None:
             return
@@ -54,7 +54,7 @@ class Fake:
         self._is_traced = True
         if result is not None and not self.is_unproven:
             self._set_unproven(True)
-        if spec.selects and is_opaque:
+        if spec.selects and not inlines:
             heed_effects(overload, spec, arguments)
         on_trace(TracedCall(overload, spec, arguments, result, self._describe_ops))
 

@@ -36,14 +36,14 @@ _USUAL_NAMES = {
 class Type:
     """A schema type: `name`, or a list of `element` that the body wants as a `container`.
 
-    `opaque` is the class of an object that torch passes on untouched.
+    `own_class` is the class of an object that torch passes on untouched.
     """
 
     name: str = ""
     element: "Type | None" = None
     container: type = list
     optional: bool = False
-    opaque: type | None = None
+    own_class: type | None = None
 
     def spelled(self, alias: str = "") -> str:
         text = self.name + alias if self.element is None else self.element.spelled(alias) + "[]"
@@ -115,5 +115,5 @@ def _as_torch_infers(annotation: Any) -> Type | None:
         text = torch.library.infer_schema(probe, mutates_args=())
     except (ValueError, TypeError):
         return None
-    is_opaque = isinstance(annotation, type) and annotation.__module__ != "torch"
-    return Type(text[1 : text.index(" value)")], opaque=annotation if is_opaque else None)
+    is_own_class = isinstance(annotation, type) and annotation.__module__ != "torch"
+    return Type(text[1 : text.index(" value)")], own_class=annotation if is_own_class else None)

@@ -91,10 +91,8 @@ class Kernel:
 
     def _never_serves(self, arguments: Mapping[str, Any], platform: Platform | None) -> str | None:
         """A reason that holds for every call with these dtypes on this platform."""
-        if self.platform is not None and platform is not None:
-            reason = self.platform.rejects(platform)
-            if reason is not None:
-                return reason
+        if self.platform and platform and (reason := self.platform.rejects(platform)):
+            return reason
         return None if self._reads_shapes(arguments) else self._wrong_format(arguments)
 
     def _reads_shapes(self, arguments: Mapping[str, Any]) -> bool:
@@ -104,10 +102,7 @@ class Kernel:
         return not accepted and len(fixed) < len(self.formats)
 
     def _wrong_format(self, arguments: Mapping[str, Any]) -> str | None:
-        reasons = set()
-        for format_ in self.formats:
-            reason = format_.rejects(arguments)
-            if reason is None:
-                return None
-            reasons.add(reason)
-        return "; ".join(sorted(reasons)) or None
+        reasons = [format_.rejects(arguments) for format_ in self.formats]
+        if not reasons or None in reasons:
+            return None
+        return "; ".join(sorted(set(map(str, reasons))))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opstrata.core._torch.dispatch import find
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only", "without_modes"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only", "without_modes"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -95,3 +95,10 @@ def fake_mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+
+
+def strict_fake_mode() -> FakeTensorMode:
+    """Its tensors raise when asked for their address, where they would give a null pointer."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode

@@ -22,6 +22,7 @@ from opstrata.kernels._transformers._replacement import (
 
 _FREQUENCIES = "inv_freq"
 _MOST_AXES = 8
+_HALVES_DIFFER = "cos or sin was changed in place so that its halves differ; undo patch_model"
 
 
 def frequencies_of(module: nn.Module) -> list[str]:
@@ -69,7 +70,12 @@ def is_vouched_for(cos: Tensor, sin: Tensor) -> bool:
     vouched = getattr(cos, "_opstrata_vouched", None)
     if vouched is None or vouched[0] is not sin:
         return False
-    return torch.compiler.is_compiling() or bool(vouched[1] == _versions(cos, sin))
+    if not torch.compiler.is_compiling():
+        return bool(vouched[1] == _versions(cos, sin))
+    # A graph counts no writes, and cannot branch on values. So it stops rather than go wrong.
+    first, second = torch.stack([cos, sin]).chunk(2, -1)
+    torch._assert_async(~((first - second).abs() > 0).any(), _HALVES_DIFFER)
+    return True
 
 
 def _versions(cos: Tensor, sin: Tensor) -> tuple[int, int] | None:
