@@ -32,6 +32,22 @@ def test_a_machine_that_slows_down_slows_every_contender_alike(monkeypatch):
     )
 
 
+def test_a_busy_moment_at_the_start_does_not_leave_a_short_call_timed_cold(monkeypatch):
+    clock = SimpleNamespace(now=0.0, is_busy=True, is_cold=True)
+    monkeypatch.setattr(interleaved.time, "perf_counter", lambda: clock.now)
+
+    def work():
+        clock.now += 0.1 if clock.is_busy else 3e-4 if clock.is_cold else 2e-5
+        clock.is_cold = False
+
+    sample = interleaved.sampler([work], nullcontext)
+    clock.is_busy = False
+    for _ in range(2):
+        clock.is_cold = True
+        microseconds = sample()
+    assert microseconds == pytest.approx(20)
+
+
 @pytest.fixture
 def small_gpus(monkeypatch):
     """Two emulated GPUs with 10 kB of L2, and a timer that takes them for real ones."""

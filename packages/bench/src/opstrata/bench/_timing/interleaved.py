@@ -101,12 +101,20 @@ def sampler(
             wait()
             return (time.perf_counter() - start) / size
 
-    once = min(batch(1, warm=False) for _ in range(2))
-    short = once < 10 * _BATCH_SECONDS
-    if short:
-        once = min(batch(1, warm=True) for _ in range(3))
-    size = max(1, round(_BATCH_SECONDS / max(once, 1e-7)))
-    return lambda: batch(size, warm=short) * 1e6
+    # A busy moment makes a call look long, and a short call that is timed alone is timed cold.
+    # So the batch follows the quickest call so far.
+    quickest = min(batch(1, warm=False) for _ in range(2))
+
+    def sample() -> float:
+        nonlocal quickest
+        size = max(1, round(_BATCH_SECONDS / max(quickest, 1e-7)))
+        seconds = batch(size, warm=quickest < 10 * _BATCH_SECONDS)
+        quickest = min(quickest, seconds)
+        return seconds * 1e6
+
+    if quickest < 10 * _BATCH_SECONDS:
+        quickest = min(batch(1, warm=True) for _ in range(3))
+    return sample
 
 
 def rounds(samplers: Sequence[Sampler], seconds_each: float = _SECONDS_EACH) -> list[list[float]]:
