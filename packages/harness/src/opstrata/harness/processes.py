@@ -1,5 +1,6 @@
 """Child processes in which a kernel may crash or hang."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -24,6 +25,17 @@ def end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def hold_no_semaphore() -> None:
+    """Prepare this process to be killed. Its parent would warn of each semaphore left behind.
+
+    torch's tracers make progress bars if tqdm is installed, and those share one.
+    """
+    with contextlib.suppress(ImportError):
+        from tqdm import tqdm
+
+        tqdm.set_lock(threading.RLock())
 
 
 def ending_of(status: int | None) -> str:

@@ -13,7 +13,7 @@ import torch
 from opstrata.bench._workloads.plan import TimingPlan
 from opstrata.harness.calls.case import TimedCase
 from opstrata.harness.lookup import has_generator
-from opstrata.harness.processes import end_with_parent, ending_of
+from opstrata.harness.processes import end_with_parent, ending_of, hold_no_semaphore
 from opstrata.platforms import get_platform
 from opstrata.verify import Report
 from opstrata.verify.internal import (
@@ -92,6 +92,7 @@ class Candidate:
     def _run_own_cases(self, environment: Mapping[str, str], folder: str) -> None:
         """Only a crash counts here. The parent meets any other error too, and reports it."""
         end_with_parent()
+        hold_no_semaphore()
         for case in self._cases_here(environment, folder):
             kernel = case.op.kernels[self.kernel]
             try:

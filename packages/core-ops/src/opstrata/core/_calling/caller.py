@@ -79,7 +79,7 @@ class Caller:
                 break
         if schema.mutated:
             # A kernel that writes through pointers leaves the counters, and so autograd, unaware.
-            bump_versions(list(tensors_in(arguments[name] for name in schema.mutated)))
+            bump_versions(tensors_in(map(arguments.get, schema.mutated)))
         return settle(self.name, self.spec, schema.apply(kernel, arguments), arguments.values())
 
     def run_reference(self, args: Any, kwargs: Any) -> Any:

@@ -87,7 +87,7 @@ _COMMON_NAMES: dict[str, Any] = {
     **{each.__name__: each for each in (torch.Size, torch.Tensor, torch.dtype, torch.device)},
     "is_dynamo": torch.compiler.is_dynamo_compiling,
     "grad": torch.is_grad_enabled,
-    "tensors_in": lambda values: list(results.tensors_in(values)),
+    "tensors_in": results.tensors_in,
     "is_apart": results.is_apart,
     "function_mode": dispatch.function_mode_active,
     "dispatch_modes": dispatch.dispatch_modes,

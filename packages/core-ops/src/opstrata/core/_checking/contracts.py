@@ -57,7 +57,7 @@ def _check(definition: Definition, arguments: dict[str, Any], run: Callable[[], 
         )
     if expected is not None:
         settled = settle(definition.name, definition.spec, result, written)
-        for message in _disagreements(list(tensors_in([settled])), expected):
+        for message in _disagreements(tensors_in([settled]), expected):
             raise ContractError(f"{definition.name} {message}; make the fake and the kernel agree")
     return result
 
@@ -84,7 +84,7 @@ def _ask_fake(definition: Definition, arguments: dict[str, Any]) -> list[Tensor]
     if spec.fake is None or not spec.schema.results:
         return None
     try:
-        return list(tensors_in([definition.fake.expected(arguments)]))
+        return tensors_in([definition.fake.expected(arguments)])
     except Exception as error:
         # A reference that cannot be traced is no fault in an eager program.
         is_reference = getattr(spec.fake, "__wrapped__", None) is spec.function

@@ -44,7 +44,7 @@ def _keep_copies(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> An
     """Runs where the compiler replaces a mutating op by a pure one."""
     schema = _schemas[func.name()]
     given = dict(zip(schema.signature.parameters, args, strict=False))
-    written = list(tensors_in((given | kwargs).get(each) for each in schema.mutated))
+    written = tensors_in((given | kwargs).get(each) for each in schema.mutated)
 
     def kept(tensor: Tensor) -> Tensor:
         if not any(_may_be_merged(tensor, other) for other in written):

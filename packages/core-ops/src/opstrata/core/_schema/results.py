@@ -1,6 +1,6 @@
 """Bring a body's result to what the schema and the fake promised."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ from opstrata.core._torch.dispatch import shares_storage
 from opstrata.core._torch.tracing import tree_map_only
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """An op's values nest only in lists, and pytree would cost more than a whole call."""
+    tensors = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += tensors_in(value)
+    return tensors
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -70,7 +72,7 @@ def is_apart(tensor: Tensor, *others: Tensor | None) -> bool:
 
 def unshared(result: Any, inputs: Iterable[Any], contiguous: bool) -> Any:
     """With a copy of each tensor that shares memory with an input or with another result."""
-    taken = list(tensors_in(inputs))
+    taken = tensors_in(inputs)
 
     def fresh(tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:

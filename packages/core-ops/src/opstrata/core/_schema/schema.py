@@ -64,14 +64,18 @@ class Schema:
         arguments = self._defaults | kwargs
         arguments.update(zip(self._defaults, args, strict=False))
         for each in self.lists:
-            if isinstance(arguments[each.name], list | tuple):
+            if isinstance(arguments[each.name], (list, tuple)):
                 arguments[each.name] = each.type.container(arguments[each.name])
         return arguments  # type: ignore[no-any-return]
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `function` as the dispatcher would: by position, but for keyword-only arguments."""
-        args = [arguments[p.name] for p in self.parameters if not p.keyword_only]
-        kwargs = {p.name: arguments[p.name] for p in self.parameters if p.keyword_only}
+        args, kwargs = [], {}
+        for each in self.parameters:
+            if each.keyword_only:
+                kwargs[each.name] = arguments[each.name]
+            else:
+                args.append(arguments[each.name])
         return function(*args, **kwargs)
 
     def __str__(self) -> str:

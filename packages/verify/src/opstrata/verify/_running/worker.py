@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opstrata.harness.errors import UsageError
-from opstrata.harness.processes import end_with_parent
+from opstrata.harness.processes import end_with_parent, hold_no_semaphore
 from opstrata.verify import _emulator
 from opstrata.verify._running.events import Finished
 from opstrata.verify._running.job import Job
@@ -45,6 +45,7 @@ def work(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops the child.
     end_with_parent()
+    hold_no_semaphore()
     lock = threading.Lock()
 
     def send(message: Any) -> None:
