@@ -109,6 +109,7 @@ def test_a_missing_private_name_turns_off_its_workaround_and_no_other(run_python
 
 
 @pytest.mark.sampled(1)
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 refuses any such custom op")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_mutating_op_compiles_inside_a_nested_region(ns, backend):
     @op(f"{ns}::write", mutates_args=["cache"])

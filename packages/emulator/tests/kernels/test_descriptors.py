@@ -49,7 +49,7 @@ def test_multiples_of_16_bytes_will_do_and_one_row_needs_no_stride(gpu):
 
 
 @triton.jit
-def clear(target, row=0):
+def clear(target, row):
     target.store([row, 0], tl.zeros(target.block_shape, target.dtype))
 
 
@@ -71,9 +71,9 @@ def test_a_store_cannot_start_before_the_tensor(fault_of):
 )
 def test_one_of_the_hosts_whose_field_is_set_later(fault_of, field, value):
     descriptor = TensorDescriptor.from_tensor(torch.ones(8, 4, device="cuda"), [4, 4])
-    clear[(1,)](descriptor)
+    clear[(1,)](descriptor, 0)
     setattr(descriptor, field, value)
-    fault = fault_of(clear[(1,)], descriptor)
+    fault = fault_of(clear[(1,)], descriptor, 0)
     assert (fault.kind, fault.tensor, str(value) in fault.message) == (
         Kind.MISALIGNED,
         "target",

@@ -153,6 +153,7 @@ def test_what_nccl_refuses_is_refused(start_group, call, error, words):
 
 def test_a_graph_does_not_keep_a_collectives_memory(start_group, fault_of):
     start_group("nccl")
+    torch.cuda.init()  # Until then torch says that no memory is allocated.
     before, graph = torch.cuda.memory_allocated(), torch.cuda.CUDAGraph()
     x = ones(1024)
     with torch.cuda.graph(graph):

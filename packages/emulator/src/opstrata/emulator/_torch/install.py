@@ -24,13 +24,19 @@ _ENDED = (
 )
 
 
-def _refuse_to_start() -> None:
-    raise RuntimeError("there is no GPU here outside an emulate() block")
+class _NoGpu:
+    """Stands among the calls that torch makes when CUDA starts, and keeps it from starting.
+
+    A CUDA build looks for its driver only once, and a block has used that up. This raises as torch
+    unpacks it. An error from the call itself would be wrapped in a class that is no RuntimeError,
+    which is what Inductor and others take to mean that there is no GPU.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        raise RuntimeError("there is no GPU here outside an emulate() block")
 
 
-# A CUDA build looks for its driver only once, and a block has used that up. So this stands among
-# the calls that torch makes when CUDA starts, with an empty traceback.
-_NO_GPU: tuple[Any, list[str]] = _refuse_to_start, []
+_NO_GPU: Any = _NoGpu()
 
 
 def has_real_gpu() -> bool:
