@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from opstrata import kernels
@@ -165,6 +166,47 @@ def test_a_tensor_that_was_given_twice_is_not_mistaken_for_the_other():
         for _ in range(3):
             kernels.fused_add_rms_norm(x, x, weight)
         assert torch.equal(kernels.fused_add_rms_norm(x, residual, weight)[1], x + residual)
+
+
+class Allocating(TorchFunctionMode):
+    """Lists the new tensors, each of which it first gives to `change`."""
+
+    def __init__(self, change=lambda tensor: tensor):
+        self.made, self._change = [], change
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.empty_strided, torch.Tensor.new_empty):
+            return result
+        self.made.append(self._change(result))
+        return self.made[-1]
+
+
+@pytest.mark.parametrize("can_tell", [True, False])
+@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
+def test_a_function_mode_sees_what_a_replay_allocates(gpu, can_tell, handed):
+    assert _torch_private._sees_function_modes()
+    with (
+        emulate(gpu),
+        mock.patch.object(_torch_private, "_sees_function_modes", return_value=can_tell),
+    ):
+        arguments = example("apply_penalties")
+        expected, _, _ = (launch("apply_penalties", arguments, handed)[0] for _ in range(3))
+        with Allocating() as mode:
+            assert launch("apply_penalties", arguments, handed) == (expected, False)
+        launched = {id(value) for call in handed for value in call if torch.is_tensor(value)}
+        result, workspace = mode.made
+        assert launched - set(map(id, arguments.values())) == {id(result), id(workspace)}
+
+
+def test_a_tensor_that_a_function_mode_misaligns_gets_its_own_binary(handed):
+    with emulate("h100"):
+        arguments = example("rms_norm")
+        with Allocating(misaligned):
+            expected = by_tritons_route("rms_norm", arguments, handed)
+        assert [launch("rms_norm", arguments, handed)[1] for _ in range(3)] == [True, True, False]
+        with Allocating(misaligned):
+            assert launch("rms_norm", arguments, handed) == (expected, True)
 
 
 def test_a_replay_follows_the_device_and_the_stream(handed):

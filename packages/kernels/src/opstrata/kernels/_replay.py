@@ -9,7 +9,12 @@ For a launcher of two aligned tensors and a float, with one launch and one resul
             return MISSED
         if (argument0.data_ptr() | argument1.data_ptr()) % 16:
             return MISSED
-        new0 = allocate0()
+        if is_under_mode():
+            new0 = allocate_publicly0()
+            if (new0.data_ptr()) % 16:
+                return MISSED
+        else:
+            new0 = allocate0()
         launch0(*constants0_0, argument0, argument1, new0, *constants0_2)
         return new0
 
@@ -23,11 +28,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opstrata.kernels._torch_private import allocator, layout_check
+from opstrata.kernels._torch_private import (
+    allocator,
+    function_mode_check,
+    layout_check,
+    public_allocator,
+)
 from opstrata.kernels._triton_runtime import TritonRuntime
 
 ALIGNMENT = 16  # Bytes. Triton builds another binary for a tensor that starts elsewhere.
-MISSED = object()  # A replay gives this, and does nothing, for a call unlike the recorded one.
+MISSED = object()  # A replay gives this, and launches nothing, for a call unlike the record.
 
 _REPLAY = """
 def close_over({recorded}):
@@ -61,16 +71,17 @@ def write_replay(
     """A function that takes other `args`, and does with them what was done with these."""
     writer = _Writer(args, runtime)
     members = results if isinstance(results, tuple) else [results]
-    steps = []
+    new = {}
     for number, tensor in enumerate(allocations):
         # A workspace with no elements, which this call does not use, serves every replay.
         if not tensor.numel() and all(tensor is not member for member in members):
             writer.keep(number, tensor)
         else:
-            steps.append(writer.allocation(number, tensor))
+            new[number] = tensor
+    steps = writer.allocations(new) if new else []
     steps += [writer.launch(number, launch) for number, launch in enumerate(launches)]
     steps.append(f"return {writer.results(results)}")
-    differs, is_elsewhere = writer.layout_or_option_differs(), writer.placement_differs()
+    differs, is_elsewhere = writer.layout_or_option_differs(), writer.argument_is_elsewhere()
     source = _REPLAY.format(
         recorded=", ".join(writer.recorded),
         parameters=", ".join(writer.parameters),
@@ -117,23 +128,31 @@ class _Writer:
                 tests.append(f"{name} != {self._record(f'option{position}', value)}")
         return " or ".join(tests)
 
-    def placement_differs(self) -> str:
-        """As a rule Triton asks only whether each tensor is aligned, and each is."""
-        placement_of = functools.partial(_placement, self._runtime)
-        placement = placement_of(*self._tensors.values())
-        if self._runtime.has_small_storage is None and all(placement):
-            addresses = " | ".join(f"{name}.data_ptr()" for name in self._tensors)
-            return f"({addresses}) % {ALIGNMENT}"
-        self.recorded |= {"placement_of": placement_of, "placement": placement}
-        return f"placement_of({', '.join(self._tensors)}) != placement"
+    def argument_is_elsewhere(self) -> str:
+        return self._placement_differs(self._tensors, "placement")
 
     def keep(self, number: int, tensor: Tensor) -> None:
         self._name_by_id[id(tensor)] = self._record(f"kept{number}", tensor)
 
-    def allocation(self, number: int, tensor: Tensor) -> str:
-        allocate = self._record(f"allocate{number}", allocator(tensor))
-        self._name_by_id[id(tensor)] = f"new{number}"
-        return f"new{number} = {allocate}()"
+    def allocations(self, tensors: dict[int, Tensor]) -> list[str]:
+        """A torch function mode must see each one, and may then put the tensor anywhere."""
+        self.recorded["is_under_mode"] = function_mode_check()
+        new, publicly, directly = {}, [], []
+        for number, tensor in tensors.items():
+            name = self._name_by_id[id(tensor)] = f"new{number}"
+            new[name] = tensor
+            public = self._record(f"allocate_publicly{number}", public_allocator(tensor))
+            direct = self._record(f"allocate{number}", allocator(tensor))
+            publicly.append(f"    {name} = {public}()")
+            directly.append(f"    {name} = {direct}()")
+        return [
+            "if is_under_mode():",
+            *publicly,
+            f"    if {self._placement_differs(new, 'new_placement')}:",
+            "        return MISSED",
+            "else:",
+            *directly,
+        ]
 
     def launch(self, number: int, launch: Launch) -> str:
         """Each run of arguments that are no tensors is the same in every replay."""
@@ -153,6 +172,16 @@ class _Writer:
         if isinstance(results, tuple):
             return "".join(f"{self._name_by_id[id(tensor)]}, " for tensor in results)
         return self._name_by_id[id(results)]
+
+    def _placement_differs(self, tensors: dict[str, Tensor], recorded_as: str) -> str:
+        """As a rule Triton asks only whether each tensor is aligned, and each is."""
+        placement_of = functools.partial(_placement, self._runtime)
+        placement = placement_of(*tensors.values())
+        if self._runtime.has_small_storage is None and all(placement):
+            addresses = " | ".join(f"{name}.data_ptr()" for name in tensors)
+            return f"({addresses}) % {ALIGNMENT}"
+        self.recorded |= {"placement_of": placement_of, recorded_as: placement}
+        return f"placement_of({', '.join(tensors)}) != {recorded_as}"
 
     def _record(self, name: str, value: object) -> str:
         self.recorded[name] = value

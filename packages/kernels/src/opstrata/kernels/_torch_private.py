@@ -1,4 +1,4 @@
-"""The private names of torch that make a replayed launch cheap. Inductor's own code relies on both.
+"""The private names of torch that make a replayed launch cheap. Its compiler relies on them too.
 
 Each is tried before it is trusted, and gives way to public calls that cost more.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 _guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
@@ -52,11 +53,20 @@ def _guards_see_layouts() -> bool:
 
 
 def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """Makes new tensors like this one, which is on the current device of its kind."""
-    layout, dtype, device = (tuple(like.shape), like.stride()), like.dtype, like.device
-    if _allocates_directly(device):
-        return functools.partial(getattr(_guards, f"_empty_strided_{device.type}"), *layout, dtype)
-    return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
+    """Makes new tensors like this one, which is on the current device of its kind.
+
+    A torch function mode may not see them being made.
+    """
+    if not _allocates_directly(like.device):
+        return public_allocator(like)
+    allocate = getattr(_guards, f"_empty_strided_{like.device.type}")
+    return functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
+
+
+def public_allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes new tensors like this one with `torch.empty_strided`, which every mode sees."""
+    layout = tuple(like.shape), like.stride()
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
 @functools.cache
@@ -64,5 +74,19 @@ def _allocates_directly(device: torch.device) -> bool:
     try:
         made = getattr(_guards, f"_empty_strided_{device.type}")((2, 3), (1, 2), torch.int8)
         return _layout(made) == ((2, 3), (1, 2), torch.int8, device)
+    except Exception:
+        return False
+
+
+def function_mode_check() -> Callable[[], bool]:
+    """A test of whether a torch function mode is active. It says yes if torch cannot tell."""
+    return torch._C._is_torch_function_mode_enabled if _sees_function_modes() else lambda: True
+
+
+@functools.cache
+def _sees_function_modes() -> bool:
+    try:
+        with TorchFunctionMode():
+            return torch._C._is_torch_function_mode_enabled() is True
     except Exception:
         return False
