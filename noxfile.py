@@ -224,7 +224,7 @@ def launches(session: nox.Session, triton: str) -> None:
     session.install("--no-deps", "--ignore-installed", f"triton=={triton}.*")
     wrong_release = f"not triton.__version__.startswith('{triton}.')"
     session.run("python", "-c", f"import sys, triton; sys.exit({wrong_release})")
-    pytest(session, QUICK, "tests/test_catalogue_launches.py")
+    pytest(session, QUICK, "tests/test_catalogue_launches.py", "tests/test_c_launcher.py")
 
 
 @nox.session(default=False)
