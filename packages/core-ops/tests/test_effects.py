@@ -84,7 +84,7 @@ def test_two_calls_of_a_pure_op_are_still_merged(ns):
         calls.append(x)
         return x + 1
 
-    compiled = torch.compile(lambda x, w: (f(x) * w, f(x) + w), backend=BACKEND)
+    compiled = torch.compile(lambda x, w: (f(x) * w, f(x) / w), backend=BACKEND)
     compiled(torch.ones(8), torch.ones(8, requires_grad=True))
     assert len(calls) == 1
 

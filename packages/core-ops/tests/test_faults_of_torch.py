@@ -84,12 +84,14 @@ def test_moved_inputs(define):
     assert pool[:, 1, 0].tolist() != [7, 7, 7]
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch has mended this case of it")
 def test_removed_copies(define):
     f, x = define(shift, ["target"]), torch.arange(4.0)
     torch.compile(lambda x: f(x.clone(), x))(x)
     assert x.tolist() != [0, 0, 1, 2]
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="it is left only for a tag that comes late")
 def test_merged_draws(define):
     f = define(noise, fake=torch.empty_like, tags=[torch.Tag.nondeterministic_seeded])
     compiled = torch.compile(

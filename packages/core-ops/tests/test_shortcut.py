@@ -316,6 +316,7 @@ def test_a_graph_break_at_a_handle_runs_the_op_eagerly(ns):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_knows_a_handle():
     def program(x: Tensor):
         return torch.ops.shortcut.opaque(x, x)

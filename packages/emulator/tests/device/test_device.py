@@ -131,7 +131,7 @@ def test_a_tensor_outlives_its_block_and_serves_in_the_next():
     assert "cuda:1" in repr(x)
     torch.save(x, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu").tolist() == [0, 1, 2]
-    with pytest.raises((AssertionError, torch.cuda.DeferredCudaCallError)):
+    with pytest.raises((AssertionError, RuntimeError), match=r"not compiled with CUDA|no GPU here"):
         torch.ones(1, device="cuda")
     with emulate(devices=2):
         assert (x + torch.ones(3, device="cuda:1")).tolist() == [1, 2, 3]

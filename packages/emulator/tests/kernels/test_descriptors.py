@@ -50,7 +50,7 @@ def test_multiples_of_16_bytes_will_do_and_one_row_needs_no_stride(gpu):
 
 @triton.jit
 def clear(target, row):
-    target.store([row, 0], tl.zeros(target.block_shape, target.dtype))
+    target.store([row, 0], tl.full(target.block_shape, 0, target.dtype))
 
 
 def test_a_store_cannot_start_before_the_tensor(fault_of):

@@ -57,7 +57,7 @@ def test_the_default_stream_cannot_join_it():
 @pytest.mark.parametrize(
     "code",
     [
-        "x[ids] = 0",
+        "x[ids] = torch.tensor(0.0)",
         "x.masked_fill(x > 0, x.max())",
         "x.index_fill(0, ids, x.max())",
         "x[x > 0]",

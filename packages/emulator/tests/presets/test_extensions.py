@@ -61,3 +61,4 @@ def test_a_project_may_define_an_op_of_its_own_beside_the_stand_ins():
         library.define("twice(Tensor x) -> Tensor")
         library.impl("twice", lambda x: x * 2, "CPU")
         assert torch.ops.acme_own.twice(torch.ones(1)) == 2
+        library._destroy()  # Or a dead handle stays in torch.ops, on which Inductor's import fails.

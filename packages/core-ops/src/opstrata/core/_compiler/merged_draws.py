@@ -1,7 +1,7 @@
 """torch merges two calls of a random op that have the same arguments (torch 2.11 to 2.16).
 
-Its pass for common subexpressions spares a list of aten's ops, and reads no op's tags. So there an
-op of ours that has the tag `nondeterministic_seeded` passes for `aten.rand`.
+Its pass for common subexpressions spares a list of aten's ops, and from 2.16 those that had the tag
+`nondeterministic_seeded` when they were defined. So there an op of ours passes for `aten.rand`.
 """
 
 import functools
