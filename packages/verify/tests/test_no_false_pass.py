@@ -235,15 +235,6 @@ def test_random_numbers_that_reach_no_result_excuse_nothing(reference, factor, e
     assert kinds(report) == expected
 
 
-@pytest.mark.parametrize("case", ["plain", "x_dim0=20000"])
-def test_a_random_kernel_is_not_called_right(case):
-    def noisy(x):
-        return x + torch.randn_like(x)
-
-    report = verify(noisy, example=X, reference=noisy, case=case)
-    assert report.conclusion.startswith("noisy: no fault in 1 case; it draws random numbers")
-
-
 @dataclasses.dataclass(frozen=True)
 class Record:
     out: Tensor

@@ -27,7 +27,7 @@ def add_kernel(x, y, out, x_row, x_column, y_row, y_column, width, VARIANT: tl.c
         tl.store(out + row * width + columns, total, inside)  # The store.
 
 
-def add(x, y, variant=None):
+def add(x, y, variant: str | None = None):
     rows, width = x.shape
     x_strides, y_strides = x.stride(), y.stride()
     if variant in ("unit_stride", "short_loop"):
@@ -65,7 +65,7 @@ def row_sums_kernel(x, out, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row, tl.sum(total))
 
 
-def row_sums(x, variant=None):
+def row_sums(x, variant: str | None = None):
     out, rows = x.new_empty(len(x)), len(x)
     block = 16 if variant == "block_by_batch" and rows > 20 else 128
     constant = rows if variant == "constant_rows" else 0
@@ -101,7 +101,7 @@ def scatter_kernel(rows, cache, slots, capacity, width, VARIANT: tl.constexpr):
         tl.store(cache + slot * width + columns, values, (columns < width) & is_kept)
 
 
-def scatter(rows, cache, slots, variant=None):
+def scatter(rows, cache, slots, variant: str | None = None):
     scatter_kernel[(len(rows),)](rows, cache, slots, *cache.shape, variant)
 
 
@@ -134,7 +134,7 @@ def segment_sums_kernel(x, offsets, out, longest, VARIANT: tl.constexpr):
     tl.store(out + segment, tl.sum(total))
 
 
-def segment_sums(x, offsets, longest, variant=None):
+def segment_sums(x, offsets, longest, variant: str | None = None):
     out = x.new_empty(len(offsets) - 1)
     segment_sums_kernel[(len(out),)](x, offsets, out, longest, variant)
     return out
@@ -165,7 +165,7 @@ def paged_sums_kernel(cache, table, lengths, out, columns, page_size, VARIANT: t
     tl.store(out + sequence, tl.sum(total))
 
 
-def paged_sums(cache, table, lengths, variant=None):
+def paged_sums(cache, table, lengths, variant: str | None = None):
     out = cache.new_empty(len(table))
     paged_sums_kernel[(len(table),)](
         cache, table, lengths, out, table.shape[1], cache.shape[1], variant

@@ -1,106 +1,52 @@
-"""Find, copy and compare the tensors in a call.
-
-A tensor goes by its path: its parameter's name, or for one inside a container a name such as
-`caches[1]` or `metadata.lengths`.
-"""
+"""Copy, compare and describe the tensors in a call."""
 
 import contextlib
-import copy
-import dataclasses
 import math
 import mmap
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree  # torch's walker of nested values has no public name yet.
 
+from opstrata.harness.nesting import Arguments, leaves, map_tensors, replaced, tensors_of
 from opstrata.harness.text import dtype_name
 
-Arguments = Mapping[str, Any]
 Results = Mapping[str, Any]  # By path: what a call returned, and the arguments that it writes.
 
-# What has no members. pytree would say so too, at many times the cost.
-_SINGLE = (Tensor, int, float, str, type(None), torch.dtype, torch.Size)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ALIGNMENT = 512  # Bytes, as CUDA's allocator gives.
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
-
-
-def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The value, or each member of it if it is a container, with its path."""
-    if isinstance(value, _SINGLE):
-        yield name, value
-        return
-    for keys, leaf in pytree.tree_flatten_with_path(value)[0]:
-        path = name + pytree.keystr(keys)
-        if (fields := _fields_of(leaf)) is None:
-            yield path, leaf
-        else:
-            for field, member in fields.items():
-                yield from leaves(f"{path}.{field}", member)
-
-
-def _fields_of(value: Any) -> dict[str, Any] | None:
-    """Those of a dataclass or a namespace, which pytree takes for a single value."""
-    if isinstance(value, SimpleNamespace):
-        return vars(value)
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
-        return None
-    names = [field.name for field in dataclasses.fields(value)]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}
-
-
-def tensors_of(arguments: Arguments) -> dict[str, Tensor]:
-    """Each tensor, by its path."""
-    return {
-        path: leaf
-        for name, value in arguments.items()
-        for path, leaf in leaves(name, value)
-        if isinstance(leaf, Tensor)
-    }
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Each tensor in any nest of containers."""
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def map_tensors(function: Callable[[str, Tensor], Any], arguments: Arguments) -> dict[str, Any]:
-    """The arguments, with `function(path, tensor)` in place of each tensor."""
-    return {name: _mapped(function, name, value) for name, value in arguments.items()}
-
-
-def _mapped(function: Callable[[str, Tensor], Any], path: str, value: Any) -> Any:
-    if isinstance(value, _SINGLE):
-        return function(path, value) if isinstance(value, Tensor) else value
-    if (fields := _fields_of(value)) is not None:
-        record = copy.copy(value)
-        for field, member in fields.items():  # It may be frozen.
-            object.__setattr__(record, field, _mapped(function, f"{path}.{field}", member))
-        return record
-    members, structure = pytree.tree_flatten_with_path(value)
-    if structure.is_leaf():
-        return value
-    mapped = [_mapped(function, path + pytree.keystr(keys), member) for keys, member in members]
-    return pytree.tree_unflatten(mapped, structure)
-
-
-def replaced(arguments: Arguments, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The arguments, with these tensors at their paths."""
-    return map_tensors(tensors.get, arguments)
 
 
 def copies_of(arguments: Arguments, device: torch.device | str | None = None) -> dict[str, Any]:
     return map_tensors(lambda _, tensor: copy_of(tensor, device=device), arguments)
 
 
-def parameter_of(path: str) -> str:
-    return re.split(r"[\[.]", path, maxsplit=1)[0]
+def exact_copies_of(arguments: Arguments, device: torch.device | str) -> dict[str, Any]:
+    """Copies that share memory, and are misaligned, just as the tensors themselves are."""
+    tensors, copies = tensors_of(arguments), {}
+    by_storage: dict[torch.UntypedStorage, list[Tensor]] = {}
+    for tensor in tensors.values():
+        by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
+    for storage, views in by_storage.items():
+        starts = [int(view.storage_offset()) * view.itemsize for view in views]
+        sizes = [span(view.shape, view.stride()) * view.itemsize for view in views]
+        begin = min(starts) // _ALIGNMENT * _ALIGNMENT
+        end = max(start + size for start, size in zip(starts, sizes, strict=True))
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        memory = whole[begin:end].to(device, copy=True).untyped_storage()
+        for view, start in zip(views, starts, strict=True):
+            offset = (start - begin) // view.itemsize
+            empty = torch.empty(0, dtype=view.dtype, device=device)
+            copies[id(view)] = empty.set_(memory, offset, view.shape, view.stride())
+    return replaced(arguments, {path: copies[id(tensor)] for path, tensor in tensors.items()})
+
+
+def shares_memory(arguments: Arguments) -> bool:
+    """Whether any two of the tensors lie in one storage."""
+    storages = [each.untyped_storage() for each in tensors_of(arguments).values() if each.numel()]
+    return len(set(storages)) < len(storages)
 
 
 def count_elements(arguments: Arguments) -> int:
@@ -109,7 +55,8 @@ def count_elements(arguments: Arguments) -> int:
 
 def fingerprint(arguments: Arguments) -> str:
     """The same for two calls that differ only in their tensors' values and strides."""
-    return repr(map_tensors(lambda _, tensor: (tensor.dtype, tensor.shape), arguments))
+    members = [pair for name, value in arguments.items() for pair in leaves(name, value)]
+    return repr([(p, (t.dtype, t.shape) if isinstance(t, Tensor) else t) for p, t in members])
 
 
 def describe(arguments: Arguments) -> str:

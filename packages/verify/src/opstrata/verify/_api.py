@@ -8,7 +8,7 @@ import torch
 
 from opstrata.harness.errors import UsageError
 from opstrata.harness.lookup import find_device, find_dtype
-from opstrata.harness.tensors import tensors_of
+from opstrata.harness.nesting import replaced, tensors_of
 from opstrata.verify._assumptions import parse_assumptions
 from opstrata.verify._inputs.case import parse_case
 from opstrata.verify._report.records import Result
@@ -105,6 +105,12 @@ def bound_example(subject: Subject, example: Example) -> dict[str, Any]:
             raise UsageError(f"{subject.name}: the example needs real values, and {path} is meta")
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UsageError(f"{subject.name}: only dense tensors can be varied, and {path} is not")
+    try:
+        replaced(arguments, tensors_of(arguments))
+    except TypeError as error:
+        raise UsageError(
+            f"{subject.name}: an object that holds a tensor must allow copy.copy ({error})"
+        ) from None
     return arguments
 
 

@@ -1,9 +1,12 @@
 """The ways in which a case can end, other than by passing."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+# Notes that a conclusion repeats.
 RANDOM = "it draws random numbers, so only its contract was checked"
+JUDGED_AS_RANDOM = "it draws random numbers, so its values were judged by their distribution"
+NOT_TRIED = "not tried: "
 
 
 class Kind(enum.Enum):
@@ -18,6 +21,8 @@ class Kind(enum.Enum):
     LOST_NAN = "lost NaN"
     IGNORED_OPTION = "ignored option"
     WRONG_GRADIENT = "wrong gradient"
+    WRONG_DISTRIBUTION = "wrong distribution"
+    WRONG_SEEDING = "wrong seeding"
     # The contract.
     WRONG_SHAPE = "wrong shape"
     WRONG_DTYPE = "wrong dtype"
@@ -57,6 +62,7 @@ class Kind(enum.Enum):
     HOST_SYNC = "host sync"
     RECOMPILATION = "recompilation"
     TF32 = "tf32"
+    FLOAT64_ARGUMENT = "float64 argument"
     BATCH_VARIANCE = "batch variance"
 
 
@@ -79,6 +85,7 @@ class Fault:
         place: The source line at fault, as "file.py:12", if it is known.
         element: The name and the index of the first wrong element of the results, if any.
         raised: For an error on the host that may be a way to decline the call, where it came from.
+        is_past_int32: Whether it shows only once a tensor has over 2^31 elements.
     """
 
     kind: Kind
@@ -86,6 +93,7 @@ class Fault:
     place: str = ""
     element: tuple[str, tuple[int, ...]] | None = None
     raised: Raised | None = None
+    is_past_int32: bool = False
 
     def __str__(self) -> str:
         return f"{self.kind.value}: {self.message}"
@@ -97,6 +105,11 @@ class Failed(Exception):
     def __init__(self, fault: Fault) -> None:
         super().__init__(str(fault))
         self.fault = fault
+
+    def under(self, circumstances: str) -> "Failed":
+        """The same failure, said to have come about so. It is no way to decline a call."""
+        message = f"{circumstances}, {self.fault.message}"
+        return Failed(replace(self.fault, message=message, raised=None))
 
 
 class Invalid(Exception):

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.harness.tensors import Arguments, map_tensors, tensors_in, tensors_of
+from opstrata.harness.nesting import Arguments, map_tensors, tensors_in, tensors_of
 from opstrata.platforms import Platform, use_platform
 from opstrata.verify import _emulator, _torch
+from opstrata.verify._emulator import reporting
 
 _FOR_THE_HOST = (Tensor.numpy, Tensor.__array__, Tensor.untyped_storage, Tensor.data_ptr)
 _WHERE_IT_IS = [getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda")]
@@ -35,10 +36,8 @@ def lent_to(
     with _emulator.emulating(platform), use_platform(platform):
         moved = map_tensors(lambda _, tensor: _emulator.view_on_gpu(tensor, 0), values)
         arguments, lending = on_device(moved, _emulator.GPU), Lending()
-        reporting = _emulator.reporting(
-            tensors_of(arguments), config=0, reaches_host=lending.is_lent, **probe
-        )
-        with reporting as session, lending:
+        watching = reporting(tensors_of(arguments), config=0, reaches_host=lending.is_lent, **probe)
+        with watching as session, lending:
             assert session is not None
             yield arguments, session
 

@@ -41,7 +41,7 @@ def shared_signature(
         UsageError: If either function cannot take the example.
     """
     args, kwargs = split_example(example)
-    own, theirs = _signature_of(function), _signature_of(reference)
+    own, theirs = signature_of(function), signature_of(reference)
     _require_takes(name, own, args, kwargs)
     if kwargs and not _takes(theirs, args, kwargs):  # It has other names, so go by position.
         for each in _positional(own):
@@ -70,7 +70,7 @@ def shared_signature(
     return Signature(parameters)
 
 
-def _signature_of(function: Callable[..., Any] | None) -> Signature:
+def signature_of(function: Callable[..., Any] | None) -> Signature:
     """One that takes anything, for a builtin or for no function at all."""
     try:
         signature = inspect.signature(function)  # type: ignore[arg-type]

@@ -13,21 +13,15 @@ from opstrata.core import Op, registered_ops
 from opstrata.core.internal import definitions
 from opstrata.harness.errors import UsageError
 from opstrata.harness.lookup import AnyOp, find_op
-from opstrata.harness.tensors import (
-    Arguments,
-    copies_of,
-    copy_of,
-    leaves,
-    map_tensors,
-    parameter_of,
-    tensors_of,
-)
+from opstrata.harness.nesting import Arguments, leaves, map_tensors, parameter_of, tensors_of
+from opstrata.harness.tensors import copies_of, copy_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._lending import Lending, on_device
 from opstrata.verify._signature import Example, shared_signature, split_example
 from opstrata.verify._triton import is_kernel
 
 Function = Callable[..., Any]
+_SEED = 7_654_321  # Unlike a user's, so that a run with it differs from one without.
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,7 @@ class Subject:
         function: The plain function, if it is one.
         returns_views: Whether its schema lets a result alias an input.
         reference_device: Set if the reference fails on the CPU, to the device of the job.
+        read_only: The paths of the attributes that it leaves alone, in objects that it writes.
     """
 
     name: str
@@ -55,6 +50,7 @@ class Subject:
     function: Function | None = None
     returns_views: bool = False
     reference_device: torch.device | None = None
+    read_only: tuple[str, ...] = ()
 
     def bind(self, example: Example) -> dict[str, Any]:
         """Every argument by name, in the order of the parameters."""
@@ -73,7 +69,7 @@ class Subject:
         return function(*bound.args, **bound.kwargs)
 
     def writes(self, path: str) -> bool:
-        return parameter_of(path) in self.mutated
+        return parameter_of(path) in self.mutated and path not in self.read_only
 
     def results(self, returned: Any, arguments: Arguments) -> dict[str, Any]:
         """All that a call yields, by path: what it returned, and its mutated arguments."""
@@ -114,10 +110,15 @@ class Subject:
         return copies_of(results, "cpu")
 
     def reference_results(self, arguments: Arguments) -> dict[str, Any]:
-        """The same, but `arguments` stay as they are."""
+        """The same, but `arguments` stay as they are, and each run draws the same numbers."""
         own = map_tensors(lambda path, t: copy_of(t) if self.writes(path) else t, arguments)
-        with torch.no_grad():
-            return self.run_reference(own)
+        state = torch.get_rng_state()
+        torch.default_generator.manual_seed(_SEED)
+        try:
+            with torch.no_grad():
+                return self.run_reference(own)
+        finally:
+            torch.set_rng_state(state)
 
     def with_reference_placed(self, arguments: Arguments, device: torch.device) -> "Subject":
         """A reference runs on the CPU, unless it turns out to need a GPU for this call."""

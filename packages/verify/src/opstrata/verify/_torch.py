@@ -80,9 +80,9 @@ def is_python_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def aot_eager(graph: Any, inputs: Any) -> Any:
+def inductor(graph: Any, inputs: Any) -> Any:
     """Wrapping a backend needs the function, and torch.compile takes only its name."""
-    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
 def forget_compiled(function: Any) -> None:

@@ -1,9 +1,11 @@
 """What the verifier needs to know of Triton's errors and hooks. Triton itself may be absent."""
 
+import copy
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 from opstrata.harness.errors import in_a_line
 from opstrata.verify._emulator import HAS_TRITON
@@ -26,6 +28,10 @@ def _is_instance(error: BaseException, class_name: str) -> bool:
 
 def is_compile_error(error: BaseException) -> bool:
     return _is_instance(error, "CompilationError")
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    return type(error).__name__ == "OutOfResources"
 
 
 def is_kernel(value: object) -> bool:
@@ -91,3 +97,35 @@ def launches_on_gpu() -> Iterator[list[tuple[str, Hashable]]]:
         yield launches
     finally:
         knobs.runtime.launch_enter_hook.remove(note)
+
+
+@contextmanager
+def binaries_launched() -> Iterator[list[Any]]:
+    """Lists the `CompiledKernel` of each launch in the block. Triton's hooks are not given it."""
+    from triton.runtime import JITFunction
+
+    binaries: list[Any] = []
+    own_run = JITFunction.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (binary := own_run(*args, **kwargs)) is not None:
+            binaries.append(binary)
+        return binary
+
+    with mock.patch.object(JITFunction, "run", run):
+        yield binaries
+
+
+def error_with_float64_arguments(binary: Any) -> Exception | None:
+    """What building this kernel raises if each float32 parameter is a float64."""
+    import triton
+
+    source = copy.copy(binary.src)
+    source.signature = {n: "fp64" if t == "fp32" else t for n, t in source.signature.items()}
+    if source.signature == binary.src.signature:
+        return None
+    try:
+        triton.compile(source, options={"num_warps": binary.metadata.num_warps})
+    except triton.CompilationError as error:
+        return error  # type: ignore[no-any-return]
+    return None

@@ -13,7 +13,8 @@ import torch
 from opstrata.bench._results.timing import Timing
 from opstrata.bench._timing.interleaved import Arguments, Contender, Sampler, Times, rounds
 from opstrata.emulator import is_emulated
-from opstrata.harness.tensors import copies_of, tensors_in
+from opstrata.harness.nesting import tensors_in
+from opstrata.harness.tensors import copies_of
 from opstrata.platforms import get_platform
 from opstrata.verify.internal import capturing
 

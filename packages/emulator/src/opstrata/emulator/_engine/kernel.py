@@ -15,6 +15,7 @@ from opstrata.emulator._engine.printing import print_lanes
 from opstrata.emulator._engine.saved_pages import SavedPage, saved_pages
 from opstrata.emulator._engine.stores import StoreLog
 from opstrata.emulator._ir.locations import Locations, SourceLine
+from opstrata.emulator._ir.types import is_float
 from opstrata.emulator._lowering.encoding import encode
 from opstrata.emulator._lowering.kernel import lower
 from opstrata.emulator._lowering.rules.dots import is_tf32_dot
@@ -66,6 +67,21 @@ class Kernel:
 
     def source_line(self, instruction: int) -> SourceLine:
         return self._locations.source_line(self.instructions[instruction].operation.location)
+
+    @functools.cached_property
+    def block_sizes(self) -> frozenset[int]:
+        """Each size that a dimension of one of its tensors has."""
+        types = (type_ for each in self.instructions for type_ in each.operation.result_types)
+        return frozenset(size for type_ in types for size in type_.shape)
+
+    @functools.cached_property
+    def has_dots(self) -> bool:
+        return any(each.operation.name.startswith("tt.dot") for each in self.instructions)
+
+    @functools.cached_property
+    def takes_integer_tensors(self) -> bool:
+        pointees = (each.pointee for each in self.parameters if each.pointee is not None)
+        return not all(map(is_float, pointees))
 
     @functools.cached_property
     def tf32_dots(self) -> list[SourceLine]:

@@ -14,7 +14,7 @@ from opstrata.harness.calls.shapes import Shape
 from opstrata.harness.calls.workload import Workload, merge_alike
 from opstrata.harness.errors import UsageError, first_line
 from opstrata.harness.lookup import AnyOp, find_op, generator_for, shapes_for
-from opstrata.harness.tensors import tensors_in
+from opstrata.harness.nesting import tensors_in
 from opstrata.harness.text import dtype_name, short_name
 from opstrata.signatures import Cost, InputGenerator
 

@@ -7,7 +7,7 @@ import torch
 
 from opstrata.harness.calls.case import TimedCase
 from opstrata.harness.calls.specs import spec_of
-from opstrata.harness.tensors import tensors_in
+from opstrata.harness.nesting import tensors_in
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

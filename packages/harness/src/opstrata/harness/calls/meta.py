@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.harness.tensors import map_tensors, tensors_in, untouched
+from opstrata.harness.nesting import map_tensors, tensors_in
+from opstrata.harness.tensors import untouched
 
 _MOST_TRIED_ON_CPU = 2**26  # Elements.
 

@@ -1,35 +1,62 @@
 """Check a backward that was written by hand against the gradients of the reference."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Arguments, Results, copies_of, replaced, tensors_of
+from opstrata.core.internal import InputSnapshot
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, copies_of
 from opstrata.verify import _emulator, _torch
+from opstrata.verify._assumptions import Premise
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
-from opstrata.verify._findings import Failed, Fault, Invalid, Kind, TooLarge
+from opstrata.verify._findings import NOT_TRIED, Failed, Fault, Invalid, Kind, TooLarge
 from opstrata.verify._inputs.case import Case
-from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, mismatch, roughly
+from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, as_fault, mismatch, roughly
 from opstrata.verify._oracle.noise import GAIN, TF32_ERROR, unit
 
+_GRADIENT_LAYOUTS = ("contiguous", "broadcast", "transposed")
 _LEAST_ERROR = 2.0**-11  # A backward cancels more than a forward does.
 
 
 def check_backward(trial: Trial, case: Case, call: KernelCall, forward: Outcome) -> None:
-    """Each gradient must be within a few roundings of the largest in its row."""
-    target, subject = trial.target, trial.subject
+    """Each gradient must be within a few roundings of the largest in its row.
+
+    The case's layouts are those of the inputs. The incoming gradient has its own, which autograd
+    chooses: a `sum` gives one with strides of 0, and a `transpose` one that is column-major.
+    """
     values, expected = trial.expect(case)
     tensors = tensors_of(values)
     paths = [p for p in trial.maker.changeable(values) if tensors[p].itemsize > 1]
-    if not paths or expected.is_random:
+    if not paths:
         raise Invalid("no input has a gradient that can be compared")
-    try:
-        wanted = _gradients(subject.run_reference, copies_of(values), paths, trial.maker.seed)
-    except Exception as error:
-        raise Invalid(f"the reference has no gradient: {error}") from None
+    least_error = _least_error(tensors_of(expected.native).values(), trial.target.is_on_jobs_gpu)
+    is_dense = trial.maker.assumptions.hold(Premise.CONTIGUOUS)
+    for layout in _GRADIENT_LAYOUTS[:1] if is_dense else _GRADIENT_LAYOUTS:
+        try:
+            reference = _Pass(trial.subject.run_reference, copies_of(values), paths)
+            wanted = reference.gradients(reference.weights(layout, trial.maker.seed))
+        except Exception as error:
+            raise Invalid(f"the reference has no gradient: {error}") from None
+        try:
+            got = _kernels_gradients(trial, case, paths, layout)
+            if expected.is_random:
+                trial.observed.notes.add(f"{NOT_TRIED}the values of its random backward")
+                return
+            for path in paths:
+                _compare(trial, path, got[path], wanted[path], least_error)
+        except Failed as failure:
+            if layout == "contiguous":
+                raise
+            raise failure.under(f"with a {layout} incoming gradient") from None
+
+
+def _kernels_gradients(trial: Trial, case: Case, paths: list[str], layout: str) -> Results:
+    target, subject = trial.target, trial.subject
 
     def run_kernel(arguments: Arguments) -> Results:
         function = subject.op or subject.function or subject.overload
@@ -44,37 +71,75 @@ def check_backward(trial: Trial, case: Case, call: KernelCall, forward: Outcome)
         return results
 
     try:
-        arguments = copies_of(values, target.device)
+        arguments = copies_of(trial.call_for(case, trial.expect(case)[0]).arguments)
         with target.selected(), target.surroundings(None, budget=trial.budget):
-            got = on_host(_gradients(run_kernel, arguments, paths, trial.maker.seed))
+            kernel = _Pass(run_kernel, arguments, paths)
+            weights = kernel.weights(layout, trial.maker.seed)
+            incoming = {f"the gradient of {name}": each for name, each in weights.items()}
+            snapshot = InputSnapshot(kernel.kept | incoming, [])
+            gradients = on_host(kernel.gradients(weights))
+            for breach in snapshot.changes():
+                raise Failed(as_fault(breach))
     except Invalid:
         raise
     except _emulator.OverBudget:
         raise TooLarge from None
     except Exception as error:
-        raise _in_the_backward(target.explained(error)) from error
-    least_error = _least_error(tensors_of(expected.native).values(), target.is_on_jobs_gpu)
-    for path in paths:
-        _compare(trial, path, got[path], wanted[path], least_error)
+        outcome = target.explained(error)
+        if isinstance(outcome, Failed):
+            outcome = outcome.under("in the backward pass")
+        raise outcome from error
+    return gradients
 
 
-def _gradients(
-    run: Callable[[Arguments], Results], arguments: Arguments, paths: list[str], seed: int
-) -> dict[str, Tensor | None]:
-    """Of a sum of the results with random weights, with respect to the tensors at these paths."""
-    leaves = {path: tensors_of(arguments)[path].requires_grad_() for path in paths}
-    rng = torch.Generator().manual_seed(seed)
-    with torch.enable_grad():
-        # A leaf cannot be written in place, and a copy of it can.
-        results = run(replaced(arguments, {path: leaf.clone() for path, leaf in leaves.items()}))
-        outputs, weights = [], []
-        for result in tensors_of(results).values():
-            weight = torch.randn(result.shape, generator=rng, device="cpu")
-            if result.requires_grad:
-                outputs.append(result)
-                weights.append(weight.to(result))
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), weights, allow_unused=True)
-    return dict(zip(paths, gradients, strict=True))
+class _Pass:
+    """A forward pass in which the tensors at `paths` require gradients.
+
+    Attributes:
+        kept: By name, what its backward must leave alone, since others may still read it.
+    """
+
+    def __init__(
+        self, run: Callable[[Arguments], Results], arguments: Arguments, paths: list[str]
+    ) -> None:
+        tensors, saved = tensors_of(arguments), list[Tensor]()
+        self._leaves = {path: tensors[path].requires_grad_() for path in paths}
+
+        def save(tensor: Tensor) -> Tensor:
+            saved.append(tensor.detach())
+            return saved[-1]
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda t: t):
+            # A leaf cannot be written in place, and a copy of it can.
+            for path, leaf in self._leaves.items():
+                strides = leaf.contiguous().stride() if 0 in leaf.stride() else leaf.stride()
+                tensors[path] = leaf.new_empty_strided(leaf.shape, strides).copy_(leaf)
+            results = tensors_of(run(replaced(arguments, tensors)))
+        self._outputs = {name: each for name, each in results.items() if each.requires_grad}
+        self.kept = {name: each.detach() for name, each in (tensors | results).items()}
+        self.kept |= {f"saved_tensors[{number}]": each for number, each in enumerate(saved)}
+
+    def weights(self, layout: str, seed: int) -> dict[str, Tensor]:
+        """A random incoming gradient for each result."""
+        weights = {}
+        for name, output in self._outputs.items():
+            rng = torch.Generator().manual_seed(seed + zlib.crc32(name.encode()))
+            weight = torch.randn(output.shape, generator=rng, device="cpu").to(output)
+            if layout == "broadcast" and weight.numel():
+                weight = weight.flatten()[0].clone().expand(output.shape)
+            elif layout == "transposed" and weight.ndim > 1:
+                weight = weight.mT.contiguous().mT
+            weights[name] = weight
+        return weights
+
+    def gradients(self, weights: dict[str, Tensor]) -> dict[str, Tensor | None]:
+        gradients = torch.autograd.grad(
+            list(self._outputs.values()),
+            list(self._leaves.values()),
+            list(weights.values()),
+            allow_unused=True,
+        )
+        return dict(zip(self._leaves, gradients, strict=True))
 
 
 def _has_own_backward(results: Iterable[Tensor]) -> bool:
@@ -90,13 +155,6 @@ def _has_own_backward(results: Iterable[Tensor]) -> bool:
         seen.add(node)
         nodes += [earlier for earlier, _ in node.next_functions]
     return False
-
-
-def _in_the_backward(outcome: Exception) -> Exception:
-    if not isinstance(outcome, Failed):
-        return outcome
-    fault = outcome.fault
-    return Failed(Fault(fault.kind, f"in the backward pass, {fault.message}", fault.place))
 
 
 def _least_error(results: Iterable[Tensor], may_use_tf32: bool) -> float:

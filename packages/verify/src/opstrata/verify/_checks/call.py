@@ -1,5 +1,6 @@
 """Make one watched call of a kernel, and check what every kernel owes its caller."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from opstrata.core.internal import InputSnapshot
-from opstrata.harness.tensors import Arguments, Results, distinct, replaced, tensors_of
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, distinct, exact_copies_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.errors import spell_place
 from opstrata.verify._checks.poison import POISONS, Poisoning
 from opstrata.verify._checks.target import Target
 from opstrata.verify._findings import Failed, Fault, Kind, NotRun, TooLarge
-from opstrata.verify._inputs.layouts import place
+from opstrata.verify._inputs.layouts import Placed, place
 from opstrata.verify._lending import on_device
 from opstrata.verify._oracle.compare import as_fault
 from opstrata.verify._subject import Subject
@@ -63,6 +65,7 @@ class KernelCall:
         layouts: The layout of each tensor that does not keep its own, by path.
         poison: Any number. It picks the byte that fresh memory holds.
         config: Any number. It picks the config of an autotuner.
+        keeps_sharing: Have the tensors share memory as `values` do, with no guard bands.
     """
 
     def __init__(
@@ -72,13 +75,18 @@ class KernelCall:
         layouts: Mapping[str, str],
         poison: int = 0,
         config: int = 0,
+        keeps_sharing: bool = False,
     ) -> None:
         self._target = target
         self.poison = POISONS[poison % len(POISONS)]
         self._config = config
         self._placed = {}
+        exact_copies = functools.cache(lambda device: tensors_of(exact_copies_of(values, device)))
         for path, tensor in tensors_of(values).items():
             device = _CPU if path in target.host_paths else target.device
+            if keeps_sharing:
+                self._placed[path] = Placed(exact_copies(device)[path], None, 0)
+                continue
             try:
                 self._placed[path] = place(tensor, layouts.get(path), self.poison, device)
             except MemoryError as error:
@@ -104,7 +112,7 @@ class KernelCall:
             NotRun: If this machine cannot run it, or not within the emulator's `budget`.
         """
         target = self._target
-        fresh = Poisoning(self.poison, guards=not target.has_launched)
+        fresh = Poisoning(self.poison, guards=not (target.has_launched and target.is_emulated))
         snapshot = snapshot_of(target.subject, self.arguments)
         surroundings = target.surroundings(
             self.arguments,

@@ -4,8 +4,20 @@ from collections.abc import Callable
 
 import torch
 
-from opstrata.harness.tensors import Arguments, bits, count_elements, describe, tensors_of
-from opstrata.verify._checks import backward, host, overflow, repeated, stream, token_counts
+from opstrata.harness.nesting import Arguments, tensors_of
+from opstrata.harness.tensors import bits, count_elements, describe
+from opstrata.verify._checks import (
+    backward,
+    crowded,
+    float_arguments,
+    host,
+    overflow,
+    randomness,
+    repeated,
+    sharing,
+    stream,
+    token_counts,
+)
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Observations, Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
@@ -13,7 +25,12 @@ from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._oracle.accidents import broadcasts_by_accident
 
 _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
+    Check.EXAMPLE: sharing.check_example,
+    Check.IN_PLACE: sharing.check_in_place,
     Check.STATE: repeated.check_later_calls,
+    Check.RANDOM: randomness.check_random,
+    Check.CROWDED: crowded.check_crowded,
+    Check.FLOAT64: float_arguments.check_float_arguments,
     Check.COMPILED: repeated.check_compiled,
     Check.GRAPH: repeated.check_graph,
     Check.STREAM: stream.check_side_stream,
@@ -38,7 +55,7 @@ def _check(trial: Trial, case: Case, budget: float) -> None:
     if case.along in standard and case.along not in dict(case.sizes):
         case = case.resized(**{case.along: standard[case.along]})
     _require_applies(trial, case)
-    values, _ = trial.expect(case)
+    values, expected = trial.expect(case)
     call = trial.call_for(case, values)
     trial.observed.arguments = describe(call.arguments)
     trial.observed.elements = count_elements(values)
@@ -50,6 +67,8 @@ def _check(trial: Trial, case: Case, budget: float) -> None:
         raise
     if case.check is not None:
         _CHECKS[case.check](trial, case, call, outcome)
+    elif expected.is_random:
+        randomness.screen(trial, case, call, outcome)
     elif case.options and case.deviations == 1:
         _check_option_is_heeded(trial, case, outcome)
 
@@ -81,6 +100,10 @@ def _require_applies(trial: Trial, case: Case) -> None:
         raise Invalid("a stream needs a GPU, real or emulated")
     if case.check == Check.COMPILED and subject.function is not None:
         raise Invalid("only an op is checked under torch.compile")
+    if case.check == Check.IN_PLACE and not trial.maker.twins:
+        raise Invalid("the example passes no tensor twice")
+    if case.check == Check.RANDOM and not trial.expect(case)[1].is_random:
+        raise Invalid("it draws no random numbers")
     can_check_backward = subject.reference is not None and subject.may_have_backward
     if case.check == Check.BACKWARD and not can_check_backward:
         raise Invalid("it has no backward of its own, or no reference")

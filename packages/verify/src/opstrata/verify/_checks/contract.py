@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from opstrata.core.internal import aliases, differences, wrong_strides
-from opstrata.harness.tensors import Arguments, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.verify._checks.call import Outcome
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import as_fault, mismatch

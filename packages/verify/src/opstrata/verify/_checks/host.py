@@ -11,8 +11,9 @@ import torch
 from opstrata.emulator import KernelFault, Unsupported
 from opstrata.emulator import Kind as EmulatorKind
 from opstrata.harness.errors import in_a_line
-from opstrata.harness.tensors import Arguments, copy_of, map_tensors, tensors_in
-from opstrata.verify import _emulator, _triton
+from opstrata.harness.nesting import Arguments, map_tensors, tensors_in
+from opstrata.harness.tensors import copy_of
+from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_hazard, place_of
 from opstrata.verify._checks.target import usual_gpu
@@ -29,9 +30,7 @@ def check_host_code(trial: Trial, case: Case, call: KernelCall, outcome: Outcome
     values, _ = trial.expect(case)
     if _emulator.is_real_gpu(target.device):
         call.refill(values)
-        with _triton.launches_on_gpu() as launches:
-            _look_for_sync(trial, call.arguments)
-        target.has_launched |= bool(launches)
+        _look_for_sync(trial, call.arguments)
         return
     if not target.is_emulated or not _emulator.HAS_TRITON:
         raise Invalid("it is no kernel for a GPU")

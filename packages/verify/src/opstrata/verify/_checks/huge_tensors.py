@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.harness.tensors import tensors_in, untouched
+from opstrata.harness.nesting import tensors_in
+from opstrata.harness.tensors import untouched
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget, view_on_gpu
 from opstrata.verify._inputs.layouts import dense_strides, order_of
@@ -21,9 +22,9 @@ _MAKERS = ("empty", "zeros", "ones", "full")
 
 
 @contextmanager
-def skipping_huge_work() -> Iterator[None]:
-    """Within the block, an op on a huge tensor gives zeros that take no memory."""
-    with _NoHostCopies(), _SkipHugeOps():
+def skipping_huge_work(most_computed: int) -> Iterator[None]:
+    """Within the block, an op on more elements than this gives zeros that take no memory."""
+    with _NoHostCopies(), _SkipHugeOps(most_computed):
         yield
 
 
@@ -39,26 +40,27 @@ class _NoHostCopies(TorchFunctionMode):
 class _SkipHugeOps(_torch.DispatchMode):
     """Runs small ops, and gives zeros of the right shape in place of a huge op's results."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_computed: int) -> None:
         super().__init__()
-        self._ops = 0
+        self._most, self._ops = most_computed, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self._ops += 1
         if self._ops > _MOST_OPS:
             raise OverBudget
-        if func.is_view or aten.name_of(func) == "_unsafe_view" or _is_surely_small(args, kwargs):
+        is_view = func.is_view or aten.name_of(func) == "_unsafe_view"
+        if is_view or _most_elements(args, kwargs) <= self._most:
             return func(*args, **kwargs)
         if _torch.schema_of(func).is_mutable:
             return kwargs.get("out", args[0])
-        if (made := _made_directly(aten.name_of(func), args, kwargs)) is not None:
+        if (made := _made_directly(aten.name_of(func), args, kwargs, self._most)) is not None:
             return _placed(made, args, kwargs)
         meta_args, meta_kwargs = _torch.tree_map_only(Tensor, _on_meta, (args, kwargs))
         if "device" in kwargs:
             meta_kwargs["device"] = "meta"
         outline = func(*meta_args, **meta_kwargs)
-        if all(each.numel() <= MOST_COMPUTED for each in tensors_in([args, kwargs, outline])):
+        if all(each.numel() <= self._most for each in tensors_in([args, kwargs, outline])):
             return func(*args, **kwargs)
         return _torch.tree_map_only(
             Tensor,
@@ -74,17 +76,17 @@ def _placed(result: Tensor, args: Any, kwargs: Any) -> Tensor:
     return result if device is None or device.type != "cuda" else view_on_gpu(result, 0)
 
 
-def _is_surely_small(args: Any, kwargs: Any) -> bool:
+def _most_elements(args: Any, kwargs: Any) -> int:
     """No op gives more elements than the product of its tensors' and its whole numbers."""
     factors = [
         each.numel() if isinstance(each, Tensor) else abs(each)
         for each in _torch.tree_leaves((args, kwargs))
         if isinstance(each, Tensor | int)
     ]
-    return math.prod(max(factor, 1) for factor in factors) <= MOST_COMPUTED
+    return math.prod(max(factor, 1) for factor in factors)
 
 
-def _made_directly(name: str, args: Any, kwargs: Any) -> Tensor | None:
+def _made_directly(name: str, args: Any, kwargs: Any, most_computed: int) -> Tensor | None:
     """A new tensor, without the meta device, whose first use takes seconds of imports."""
     if name.removeprefix("new_").removesuffix("_like") not in _MAKERS:
         return None
@@ -97,7 +99,7 @@ def _made_directly(name: str, args: Any, kwargs: Any) -> Tensor | None:
     else:
         shape = args[0] if like is None else args[1]
         order = None
-    if math.prod(shape) <= MOST_COMPUTED and name.removeprefix("new_") in ("ones", "full"):
+    if math.prod(shape) <= most_computed and name.removeprefix("new_") in ("ones", "full"):
         return None
     return untouched(shape, dense_strides(shape, order), dtype)
 

@@ -7,7 +7,8 @@ import torch
 
 from opstrata.emulator import Unsupported
 from opstrata.harness.lookup import AnyOp
-from opstrata.harness.tensors import Arguments, copies_of
+from opstrata.harness.nesting import Arguments
+from opstrata.harness.tensors import copies_of
 from opstrata.verify._checks.call import snapshot_of
 from opstrata.verify._emulator import reporting
 from opstrata.verify._findings import Fault, Kind

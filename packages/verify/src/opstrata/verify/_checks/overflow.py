@@ -1,11 +1,13 @@
 """Look for 32-bit offsets that wrap, and grids over the limit, in calls that really are so large.
 
 Memory that is never touched is free, and the emulator runs only a few programs of each launch, so
-this takes milliseconds. The values are then meaningless, and no other fault counts.
+this takes milliseconds. The values are then meaningless, so a fault counts only if they cannot have
+caused it.
 """
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +16,8 @@ from torch import Tensor
 from opstrata.emulator import KernelFault
 from opstrata.emulator import Kind as EmulatorKind
 from opstrata.harness.errors import in_a_line
-from opstrata.harness.tensors import (
-    Arguments,
-    Results,
-    copy_of,
-    describe,
-    replaced,
-    tensors_of,
-    untouched,
-)
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, copy_of, describe, untouched
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.errors import from_kernel_fault
@@ -36,9 +31,10 @@ from opstrata.verify._inputs.layouts import INT32_RANGE, dense_strides, order_of
 from opstrata.verify._inputs.roles import IntegerRoles, extents_of
 from opstrata.verify._inputs.segments import Extent, Form
 from opstrata.verify._lending import lent_to
-from opstrata.verify._triton import is_compile_error
+from opstrata.verify._triton import is_compile_error, is_out_of_resources
 
 _WELL_PAST = 1.25 * INT32_RANGE
+_WELL_BELOW = 0.75 * INT32_RANGE
 # A tensor that is this many times smaller than the largest, such as its scales, stays below 2^31.
 _SMALLER = 16
 _PAST_GRID_LIMIT = 65_536
@@ -46,27 +42,53 @@ _LARGEST_SIZE = 2**33
 _SAMPLE_SIZES = (128, 32, 16, 4)  # Sizes that are rounded up to blocks grow in step from these.
 _MOST_IN_A_SAMPLE = 600_000
 _BUDGET = 400_000_000
+# A program may wait for, or assert what it expects of, others that did not run.
+_CAUSED_BY_SAMPLING = (EmulatorKind.HANG, EmulatorKind.ASSERTION)
 _NOT_FOLLOWED = "could not be followed to its end at a real size"
 
 
 def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
     growth = _Growth(trial, case)
-    _look_for(EmulatorKind.OFFSET_OVERFLOW, trial, growth.call(growth.steps_to_overflow()))
+    steps = growth.steps_to_overflow()
+    _look_for_faults(trial, growth, steps, growth.steps_below_overflow(steps), is_past_int32=True)
 
 
 def check_grid(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
     """CUDA takes at most 65,535 programs on the second and the third axis."""
     growth = _Growth(trial, case)
-    _look_for(EmulatorKind.GRID_LIMIT, trial, growth.call(growth.steps_to(_PAST_GRID_LIMIT)))
+    steps = growth.steps_to(_PAST_GRID_LIMIT)
+    _look_for_faults(trial, growth, steps, steps // 4, is_past_int32=False)
 
 
-def _look_for(kind: EmulatorKind, trial: Trial, values: Arguments) -> None:
-    target = trial.target
+def _look_for_faults(
+    trial: Trial, growth: "_Growth", steps: int, fewer_steps: int, is_past_int32: bool
+) -> None:
+    """A call of `fewer_steps` has the same stand-ins. If it passes, they are not to blame."""
+    values = growth.call(steps, MOST_COMPUTED)
     trial.observed.arguments = describe(values)
+    found = _fault_in(trial, values, MOST_COMPUTED)
+    if found is None:
+        return
+    fault, may_follow_from_values = found
+    if fault.kind == EmulatorKind.OFFSET_OVERFLOW:
+        raise Failed(replace(from_kernel_fault(fault), is_past_int32=True))
+    most_computed = MOST_COMPUTED * fewer_steps // steps
+    if _fault_in(trial, growth.call(max(fewer_steps, 1), most_computed), most_computed) is None:
+        raise Failed(replace(from_kernel_fault(fault), is_past_int32=is_past_int32))
+    if fault.kind == EmulatorKind.GRID_LIMIT or not may_follow_from_values:
+        raise Failed(from_kernel_fault(fault))
+    raise NotRun(_NOT_FOLLOWED)
+
+
+def _fault_in(
+    trial: Trial, values: Arguments, most_computed: int
+) -> tuple[KernelFault, bool] | None:
+    """The fault in a sample of the call's programs, and whether its values may be the cause."""
+    target, session = trial.target, None
     platform = target.platform if target.platform.kind != "cpu" else usual_gpu()
-    sampling = lent_to(platform, values, budget=_BUDGET, samples_grids=True)
+    sampling = lent_to(platform, values, budget=_BUDGET, samples_grids=True, keeps_runs=True)
     try:
-        with torch.no_grad(), sampling as (arguments, _), skipping_huge_work():
+        with torch.no_grad(), sampling as (arguments, session), skipping_huge_work(most_computed):
             if not trial.maker.assumptions.admit(arguments):
                 raise Invalid("it is outside what was assumed")
             if target.kernel is not None and (reason := target.kernel.rejects(arguments, platform)):
@@ -77,14 +99,16 @@ def _look_for(kind: EmulatorKind, trial: Trial, values: Arguments) -> None:
     except _emulator.OverBudget:
         raise NotRun(_NOT_FOLLOWED) from None
     except KernelFault as fault:
-        if fault.kind == kind:
-            raise Failed(from_kernel_fault(fault)) from None
-        raise NotRun(_NOT_FOLLOWED) from None
+        if fault.kind in _CAUSED_BY_SAMPLING:
+            raise NotRun(_NOT_FOLLOWED) from None
+        runs = [] if session is None else session.runs
+        return fault, not runs or runs[-1].kernel.takes_integer_tensors
     except Exception as error:
         # Most errors may come from the zeros that stand in for its values. These cannot.
-        if isinstance(error, NameError) or is_compile_error(error):
+        if isinstance(error, NameError) or is_compile_error(error) or is_out_of_resources(error):
             raise target.explained(error) from None
         raise NotRun(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
+    return None
 
 
 class _Growth:
@@ -140,12 +164,18 @@ class _Growth:
             raise Invalid("no real call is so large")
         return steps
 
-    def call(self, steps: int) -> dict[str, Any]:
+    def steps_below_overflow(self, steps: int) -> int:
+        while steps > 1 and max(self._elements(steps).values()) > _WELL_BELOW:
+            steps -= math.ceil(steps / 8)
+        return steps
+
+    def call(self, steps: int, most_computed: int) -> dict[str, Any]:
+        """A float tensor that has grown holds zeros, and so does any other over this size."""
         extents, tensors = self._extents(steps), {}
         for path, tensor in tensors_of(self._arguments).items():
             shape = [extents[path, dim] for dim in range(tensor.ndim)]
             is_same = shape == list(tensor.shape)
-            if is_same or (not tensor.is_floating_point() and math.prod(shape) <= MOST_COMPUTED):
+            if is_same or (not tensor.is_floating_point() and math.prod(shape) <= most_computed):
                 values = copy_of(tensor) if is_same else tiled(tensor, shape)
                 tensors[path] = _moved_to_the_end(path, values, self._roles, self._first, extents)
                 continue
@@ -166,7 +196,7 @@ class _Growth:
 def _with_results(trial: Trial, case: Case) -> tuple[Arguments, Results]:
     values = trial.values(case)
     if trial.subject.reference is None:
-        return values, trial.run(KernelCall(trial.target, values, {})).on_host
+        return values, trial.run_aside(case, values).on_host
     try:
         return values, trial.subject.reference_results(values)
     except Exception as error:

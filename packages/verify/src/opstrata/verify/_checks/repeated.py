@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 
-from opstrata.harness.tensors import bits, copies_of, copy_of, fingerprint, tensors_of
+from opstrata.harness.nesting import tensors_of
+from opstrata.harness.tensors import are_identical, bits, copies_of, copy_of, fingerprint
 from opstrata.verify import _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
+from opstrata.verify._checks.randomness import takes_seed
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._cuda_graph import capturing
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case
 
 _MOST_TENSORS_RENEWED = 4
+_SURELY_DIFFERENT = 32  # Elements.
 
 
 def check_later_calls(trial: Trial, case: Case, call: KernelCall, first: Outcome) -> None:
@@ -66,13 +69,13 @@ def _successors(trial: Trial, case: Case, call: KernelCall) -> Iterator[Case]:
 
 
 def check_compiled(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -> None:
-    """The op must trace in one graph, and give the same results."""
+    """The op must trace in one graph, and give the same results in Inductor's code."""
     target, subject = trial.target, trial.subject
     values, _ = trial.expect(case)
     function = subject.op or subject.overload
 
     def backend(graph: Any, examples: Any) -> Any:
-        compiled = _torch.aot_eager(graph, examples)
+        compiled = _torch.inductor(graph, examples)
 
         def run(*tensors: Any) -> Any:
             with target.surroundings(None):
@@ -83,7 +86,8 @@ def check_compiled(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -
     def caller(args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    arguments = copies_of(values, target.device)
+    call.refill(values)
+    arguments, has_launched = copies_of(call.arguments), target.has_launched
     bound = subject.signature.bind(**arguments)
     try:
         with torch.no_grad(), target.selected():
@@ -98,6 +102,7 @@ def check_compiled(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -
         ) from None
     finally:
         _torch.forget_compiled(caller)
+        target.has_launched = has_launched  # Inductor's own kernels do not count.
 
 
 def check_graph(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -> None:
@@ -117,11 +122,28 @@ def check_graph(trial: Trial, case: Case, call: KernelCall, eager: Outcome) -> N
         call.refill(trial.expect(later)[0])
         with target.surroundings(None):
             graph.replay()
-        trial.judge(later, on_host(trial.subject.results(returned, call.arguments)))
+        results = copies_of(on_host(trial.subject.results(returned, call.arguments)))
+        trial.judge(later, results)
+        if _draws_anew(trial, later):
+            call.refill(trial.expect(later)[0])
+            with target.surroundings(None):
+                graph.replay()
+            if are_identical(results, on_host(trial.subject.results(returned, call.arguments))):
+                raise Failed(Fault(Kind.WRONG_SEEDING, "each replay draws the same numbers"))
     except Exception as error:
         raise Failed(
             Fault(Kind.CUDA_GRAPH, f"in a CUDA graph, {target.explained(error)}")
         ) from None
+
+
+def _draws_anew(trial: Trial, case: Case) -> bool:
+    """Whether two calls are all but sure to differ, with no seed among their arguments."""
+    values, expected = trial.expect(case)
+    if not expected.is_random or takes_seed(values) or trial.subject.reference is None:
+        return False
+    again = trial.subject.reference_results(values)
+    changed = (bits(again[name]) != bits(expected.native[name]) for name in expected.random_results)
+    return sum(int(each.sum()) for each in changed) >= _SURELY_DIFFERENT
 
 
 def _scalars(arguments: dict[str, Any]) -> list[Any]:

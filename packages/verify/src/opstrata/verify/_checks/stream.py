@@ -1,10 +1,9 @@
 """Call a kernel on a side stream, as an engine does that overlaps its work."""
 
-from dataclasses import replace
-
 import torch
 
-from opstrata.harness.tensors import Results, copies_of, copy_of, distinct, tensors_of
+from opstrata.harness.nesting import tensors_of
+from opstrata.harness.tensors import Results, copies_of, copy_of, distinct
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.call import KernelCall, Outcome, on_host
 from opstrata.verify._checks.trial import Trial
@@ -23,8 +22,7 @@ def check_side_stream(trial: Trial, case: Case, call: KernelCall, first: Outcome
         outcome = trial.target.explained(error)
         if not isinstance(outcome, Failed):
             raise outcome from error
-        message = f"called on a side stream, {outcome.fault.message}"
-        raise Failed(replace(outcome.fault, message=message, raised=None)) from error
+        raise outcome.under("called on a side stream") from error
 
 
 def _results_on_side_stream(trial: Trial, call: KernelCall) -> Results:

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from opstrata.core import Kernel
 from opstrata.emulator import is_emulated
-from opstrata.harness.tensors import Arguments, copies_of, tensors_in, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_in, tensors_of
+from opstrata.harness.tensors import copies_of
 from opstrata.platforms import Platform, get_platform, use_platform
 from opstrata.signatures import FormatSignature
 from opstrata.verify import _emulator, _torch, _triton
@@ -68,10 +70,11 @@ class Target:
             self.stand_in = _stand_in_for(subject, kernel, signature)
         if self.stand_in is not None:
             self.device = _emulator.GPU
-        self._may_be_for_cpu = self.stand_in is not None and subject.function is not None
+        is_for_any_device = subject.op is None and not _is_only_for_cuda(subject.overload)
+        self._may_be_for_cpu = self.stand_in is not None and is_for_any_device
 
     def wherever_it_runs(self, attempt: Callable[[], T]) -> T:
-        """A plain function may be meant for the CPU, as one that uses numpy is.
+        """A function, or an op for any device, may be meant for the CPU, as with numpy.
 
         It moves there for good if it refuses a GPU's tensors, and takes the CPU's without
         launching anything.
@@ -113,6 +116,17 @@ class Target:
         if self.stand_in is None:
             return nullcontext()
         return _emulator.emulating_unless_up(self.stand_in)
+
+    @contextmanager
+    def with_multiprocessors(self, count: int) -> Iterator[None]:
+        """Within the block, its emulated GPU has so many."""
+        stand_in, smaller = self.stand_in, replace(self.platform, multiprocessors=count)
+        self.stand_in = None if stand_in is None else smaller
+        try:
+            with _emulator.emulating(smaller, devices=torch.cuda.device_count()):
+                yield
+        finally:
+            self.stand_in = stand_in
 
     @property
     def is_on_jobs_gpu(self) -> bool:
@@ -234,9 +248,14 @@ class Target:
             self.session = session = stack.enter_context(emulation)
             if self.stand_in is not None:
                 stack.enter_context(lending)
+            launches = []
+            # Only until it has launched, since a hook keeps a launch from being replayed.
+            if _emulator.is_real_gpu(self.device) and not self.has_launched:
+                launches = stack.enter_context(_triton.launches_on_gpu())
             try:
                 yield
             finally:
+                self.has_launched |= bool(launches)
                 if self.stand_in is not None:
                     self._has_asked_for_device |= lending.was_asked_for_device
                 if session is not None and session.gpu.launches:
@@ -277,10 +296,12 @@ def usual_gpu() -> Platform:
 def _stand_in_for(
     subject: Subject, kernel: Kernel | None, signature: FormatSignature | None
 ) -> Platform | None:
-    if subject.function is not None:  # One in plain torch can be verified without.
-        return usual_gpu() if _emulator.can_emulate() else None
     if kernel is None:
-        return usual_gpu() if _is_only_for_cuda(subject.overload) else None
+        if _is_only_for_cuda(subject.overload):
+            return usual_gpu()
+        if subject.function is None and not _is_for_any_device(subject.overload):
+            return None
+        return usual_gpu() if _emulator.can_emulate() else None  # Plain torch code needs none.
     need = kernel.platform
     if need is None or "cpu" in need.kinds:
         return None
@@ -294,6 +315,13 @@ def _stand_in_for(
 
 
 def _is_only_for_cuda(overload: Any) -> bool:
-    anywhere = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
-    runs_here = any(_torch.has_kernel(overload, key) for key in anywhere)
-    return overload.namespace != "aten" and _torch.has_kernel(overload, "CUDA") and not runs_here
+    if overload is None or overload.namespace == "aten":
+        return False
+    runs_here = _torch.has_kernel(overload, "CPU") or _is_for_any_device(overload)
+    return _torch.has_kernel(overload, "CUDA") and not runs_here
+
+
+def _is_for_any_device(overload: Any) -> bool:
+    """As a `custom_op` is that names no `device_types`."""
+    keys = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return overload.namespace != "aten" and any(_torch.has_kernel(overload, key) for key in keys)

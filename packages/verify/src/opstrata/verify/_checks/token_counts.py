@@ -4,15 +4,8 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from opstrata.harness.tensors import (
-    Arguments,
-    Results,
-    bits,
-    count_elements,
-    first_index,
-    replaced,
-    tensors_of,
-)
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, bits, count_elements, first_index
 from opstrata.harness.text import listed
 from opstrata.verify import _emulator, _triton
 from opstrata.verify._checks.call import KernelCall, Outcome
@@ -32,13 +25,13 @@ _MOST_ELEMENTS = 1_200_000
 def check_binaries(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
     """A server meets every token count, and a compile for each stalls it for seconds."""
     assert case.along is not None
-    if not trial.target.has_launched and not _emulator.is_real_gpu(trial.target.device):
+    if not trial.target.has_launched:
         raise Invalid("it launches no Triton kernel")
     for multiple in _MULTIPLES:
         counts = [count * multiple for count in _ALIKE_COUNTS]
         try:
             calls = [_launches(trial, case.resized(**{case.along: n})) for n in counts]
-        except (Failed, Invalid, NotRun):  # Other cases report what is wrong at such a size.
+        except (Failed, Invalid, NotRun):
             continue
         for name in dict.fromkeys(name for name, _ in calls[0]):
             if _is_new_in_each(name, calls):
@@ -58,11 +51,10 @@ def _launches(trial: Trial, case: Case) -> list[tuple[str, Hashable]]:
         raise Invalid("too large")
     if trial.subject.reference is not None:
         _reference_results(trial, values)
-    call = trial.admitted(KernelCall(trial.target, values, {}))
     if not _emulator.is_real_gpu(trial.target.device):
-        return [(run.kernel.name, run.kernel) for run in trial.run(call).runs]
+        return [(run.kernel.name, run.kernel) for run in trial.run_aside(case, values).runs]
     with _triton.launches_on_gpu() as launches:
-        trial.run(call)
+        trial.run_aside(case, values)
     return launches
 
 
@@ -87,8 +79,9 @@ def check_batch_variance(trial: Trial, case: Case, call: KernelCall, outcome: Ou
     expected = results if trial.subject.reference is None else _reference_results(trial, whole)
     for few in _SMALL_BATCHES:
         try:
-            part = _first_rows(whole, many, trial.values(case.resized(**{key: few})), few)
-            own = trial.run(trial.admitted(KernelCall(trial.target, part, {}))).on_host
+            small = case.resized(**{key: few})
+            part = _first_rows(whole, many, trial.values(small), few)
+            own = trial.run_aside(small, part).on_host
             own_expected = (
                 own if trial.subject.reference is None else _reference_results(trial, part)
             )
@@ -109,8 +102,9 @@ def check_batch_variance(trial: Trial, case: Case, call: KernelCall, outcome: Ou
 def _large_batch(trial: Trial, case: Case, key: str, most: int) -> tuple[int, Arguments, Results]:
     for many in (count for count in _LARGE_BATCHES if count <= most):
         try:
-            values = trial.values(case.resized(**{key: many}))
-            outcome = trial.run(trial.admitted(KernelCall(trial.target, values, {})))
+            large = case.resized(**{key: many})
+            values = trial.values(large)
+            outcome = trial.run_aside(large, values)
         except (Failed, Invalid, NotRun):
             continue
         return many, values, outcome.on_host

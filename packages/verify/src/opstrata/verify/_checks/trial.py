@@ -8,24 +8,40 @@ from typing import Any
 import torch
 
 from opstrata.harness.errors import in_a_line
-from opstrata.harness.tensors import Arguments, Results, copies_of, replaced, tensors_of
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, copies_of
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.contract import breaches
 from opstrata.verify._checks.errors import from_hazard, spell_place
 from opstrata.verify._checks.target import Target
-from opstrata.verify._findings import RANDOM, Failed, Fault, Invalid, Kind, NotRun
+from opstrata.verify._findings import JUDGED_AS_RANDOM, RANDOM, Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
 from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._inputs.values import ORDINARY, refilled, special_in
+from opstrata.verify._inputs.values import ORDINARY, TROUGH, refilled, special_in
 from opstrata.verify._oracle.compare import Criteria
-from opstrata.verify._oracle.nonfinite import lost_nan, well_defined
+from opstrata.verify._oracle.nonfinite import index_out_of_range, lost_nan, well_defined
 from opstrata.verify._oracle.rough import Expectation, RoughExpectation, expect
 
 _REFERENCE_OPS_IF_GROWN = 3_000
 _KEPT_EXPECTATIONS = 3
 _UNDEFINED = "a masked tl.load without other= leaves its lanes undefined"
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What the emulator saw of one call's launches.
+
+    Attributes:
+        work: In lanes, which count the same whether or not they are masked.
+        block_sizes: Each size that a dimension of a kernel's tensors has.
+        has_dots: Whether a kernel has a `tl.dot`.
+    """
+
+    work: int
+    block_sizes: frozenset[int]
+    has_dots: bool
 
 
 @dataclass
@@ -36,6 +52,9 @@ class Observations:
         arguments: The call, in words.
         elements: How large it is.
         has_called: Whether the kernel was called at all.
+        has_compared: Whether any value was compared with one that the reference defines.
+        effort: That of its first emulated call.
+        suspects: Other cases that failed on the way, and must be run in their own right.
         hazards: What works by luck, or is costly.
         notes: What the report should say of how it was checked.
     """
@@ -43,6 +62,9 @@ class Observations:
     arguments: str = ""
     elements: int = 0
     has_called: bool = False
+    has_compared: bool = False
+    effort: Effort | None = None
+    suspects: list[Case] = field(default_factory=list)
     hazards: list[Fault] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
 
@@ -56,6 +78,8 @@ class Trial:
         budget: How much work the emulator may do in one call of the current case.
         observed: What the current case has shown.
         has_host_sync: Whether any case has found one.
+        has_tested_distribution: Whether any case has drawn many random results.
+        wrong_distributions: How many of those cases have failed.
     """
 
     def __init__(self, target: Target, maker: CallMaker) -> None:
@@ -63,6 +87,8 @@ class Trial:
         self.budget: float = math.inf
         self.observed = Observations()
         self.has_host_sync = False
+        self.has_tested_distribution = False
+        self.wrong_distributions = 0
         self._expected: dict[str, tuple[dict[str, Any], Expectation]] = {}
 
     def values(self, case: Case) -> dict[str, Any]:
@@ -84,12 +110,13 @@ class Trial:
         key = str(case.but(layouts=repeated_rows, check=None, config=0))
         if key not in self._expected:
             values = self.values(case)
-            self._expected[key] = values, self._expectation(case, values)
+            self._expected[key] = values, self.expectation_for(case, values)
         self._expected[key] = self._expected.pop(key)  # Now it is the latest.
         self._expected = dict(list(self._expected.items())[-_KEPT_EXPECTATIONS:])
         return self._expected[key]
 
-    def _expectation(self, case: Case, values: Arguments) -> Expectation:
+    def expectation_for(self, case: Case, values: Arguments) -> Expectation:
+        """What is right for these arguments, each in memory of its own."""
         if self.subject.reference is None:
             return self._own_results(values)
         try:
@@ -136,6 +163,15 @@ class Trial:
             if (session := self.target.session) is not None:
                 self.observed.hazards += map(from_hazard, session.gpu.hazards)
                 self.observed.hazards += self._tf32_dots(call.arguments, session.runs)
+                self.observed.effort = self.observed.effort or _effort_in(session)
+
+    def run_aside(self, case: Case, values: Arguments) -> Outcome:
+        """For a check that needs a call at another size. A fault in it is left to that case."""
+        try:
+            return self.run(self.admitted(KernelCall(self.target, values, {})))
+        except Failed:
+            self.observed.suspects.append(case.but(check=None, along=None))
+            raise
 
     def run_and_judge(self, case: Case, call: KernelCall) -> Outcome:
         """Call the kernel, then judge its values, and then their aliasing and strides."""
@@ -157,22 +193,41 @@ class Trial:
     def judge(self, case: Case, results: Results, poison: int | None = None) -> None:
         """Judge the values of results that are on the CPU."""
         values, expected = self.expect(case)
-        if expected.is_random:
-            self.observed.notes.add(RANDOM)
-        is_ordinary = all(kind in ORDINARY for _, kind in case.values)
+        kinds = [kind for _, kind in case.values]
+        is_ordinary = all(kind in ORDINARY for kind in kinds)
         is_ordinary &= all(layout != "broadcast" for _, layout in case.layouts)
         criteria = Criteria(is_ordinary, poison=poison)
-        specials = {special_in(kind) for _, kind in case.values} - {None}
+        specials = set(map(special_in, kinds)) - {None}
+        if TROUGH in kinds:  # A fused multiply-add can make a right kernel overflow on such scores.
+            finite = {name: each.double().isfinite() for name, each in tensors_of(results).items()}
+            criteria = replace(criteria, judged=finite)
         if not specials or self.maker.generator.nonfinite_values() is not None:
-            fault = self._judge_allowing_tf32(values, expected, results, criteria)
-        else:  # The op has not said that it takes NaN or infinities, so less is owed.
-            clean = self.expect(case.but(values=()))[1].native
-            judged = well_defined(expected.native, clean, has_nan="nan" in specials)
-            criteria = replace(criteria, judged=judged)
-            fault = self._judge_allowing_tf32(values, expected, results, criteria)
-            if fault is None and "nan" in specials and not expected.is_random:
-                fault = self._lost_nan(values, results, expected.native, clean)
+            self.judge_against(expected, values, results, criteria)
+            return
+        # The op has not said that it takes NaN or infinities, so less is owed.
+        clean = self.expect(case.but(values=()))[1].native
+        judged = well_defined(expected.native, clean, has_nan="nan" in specials)
+        self.judge_against(expected, values, results, replace(criteria, judged=judged))
+        tensors = tensors_of(values)
+        rows = [tensors[path] for path, _ in case.values if path in tensors]
+        fault = index_out_of_range(results, expected.native, clean, rows)
+        if fault is None and "nan" in specials and not expected.is_random:
+            fault = self._lost_nan(values, results, expected.native, clean)
         if fault is not None:
+            raise Failed(fault)
+
+    def judge_against(
+        self,
+        expected: Expectation,
+        values: Arguments,
+        results: Results,
+        criteria: Criteria = Criteria(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        """Judge results that are on the CPU, whichever case they come from."""
+        if expected.is_random:
+            self.observed.notes.add(RANDOM if self.subject.reference is None else JUDGED_AS_RANDOM)
+        self.observed.has_compared |= expected.has_values
+        if (fault := self._judge_allowing_tf32(values, expected, results, criteria)) is not None:
             raise Failed(fault)
 
     def _judge_allowing_tf32(
@@ -257,6 +312,14 @@ class Trial:
             return fault
         message = f"{fault.message}; {_UNDEFINED}, or it reads memory that it never wrote"
         return replace(fault, kind=Kind.UNDEFINED_VALUES, message=message)
+
+
+def _effort_in(session: _emulator.Session) -> Effort | None:
+    kernels = {run.kernel for run in session.runs}
+    if not kernels:
+        return None
+    sizes = frozenset(size for kernel in kernels for size in kernel.block_sizes)
+    return Effort(session.work, sizes, any(kernel.has_dots for kernel in kernels))
 
 
 def _with_store(fault: Fault, outcome: Outcome) -> Fault:

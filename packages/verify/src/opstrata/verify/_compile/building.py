@@ -10,7 +10,8 @@ from opstrata.emulator.internal import TARGETS, NeedsValues, cross_compile
 from opstrata.harness.calls.case import shape_keys
 from opstrata.harness.errors import UsageError, first_line, unknown
 from opstrata.harness.lookup import shapes_for
-from opstrata.harness.tensors import count_elements, fingerprint, map_tensors
+from opstrata.harness.nesting import map_tensors
+from opstrata.harness.tensors import count_elements, fingerprint
 from opstrata.harness.text import dtype_name
 from opstrata.platforms import get_platform, use_platform
 from opstrata.verify._checks.target import Target

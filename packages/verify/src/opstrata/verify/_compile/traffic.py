@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from opstrata.emulator.internal import TARGETS
-from opstrata.harness.tensors import distinct, tensors_of
+from opstrata.harness.nesting import tensors_of
+from opstrata.harness.tensors import distinct
 from opstrata.platforms import get_platform
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._checks.target import Target

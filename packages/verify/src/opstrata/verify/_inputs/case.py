@@ -12,19 +12,26 @@ import torch
 from opstrata.harness.errors import UsageError, unknown
 from opstrata.verify._inputs.integers import INTEGER_KINDS
 from opstrata.verify._inputs.layouts import LAYOUTS
+from opstrata.verify._inputs.numbers import NUMBER_KINDS
 from opstrata.verify._inputs.values import FLOAT_KINDS
 
 ALL = "all"  # In place of a tensor's path.
 RANKS = ("1d", "3d", "split")
 Pairs = tuple[tuple[str, Any], ...]
 
+_VALUE_KINDS = (*FLOAT_KINDS, *INTEGER_KINDS, *NUMBER_KINDS)
 _NUMBERED = ("shape", "format", "draw", "config")
 
 
 class Check(enum.Enum):
     """What a case does beyond one judged call."""
 
+    EXAMPLE = "example"
+    IN_PLACE = "in-place"
     STATE = "state"
+    RANDOM = "random"
+    CROWDED = "crowded"
+    FLOAT64 = "float64"
     COMPILED = "compiled"
     GRAPH = "graph"
     STREAM = "stream"
@@ -54,6 +61,7 @@ class Case:
         config: Which of an autotuner's configs runs, from 1. With 0 the sizes pick one.
         grown: The key of the size that makes this case costly, if one does.
         is_worth_preparing: Whether a kernel's slow `prepare` should be called for it.
+        is_tentative: Whether it counts only if the kernel is right without its layouts.
     """
 
     sizes: Pairs = ()
@@ -69,6 +77,7 @@ class Case:
     config: int = 0
     grown: str | None = field(default=None, compare=False)
     is_worth_preparing: bool = field(default=False, compare=False)
+    is_tentative: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         words = [f"{key}={size}" for key, size in self.sizes]
@@ -118,7 +127,7 @@ class Case:
         return replace(self, layouts=(*self.layouts, (path, layout)))
 
     def holding(self, path: str, kind: str) -> "Case":
-        """A copy in which this tensor holds values of one of FLOAT_KINDS or INTEGER_KINDS."""
+        """A copy in which this tensor holds values of this kind."""
         return replace(self, values=(*self.values, (path, kind)))
 
     def but(self, **changes: Any) -> "Case":
@@ -155,9 +164,9 @@ def parse_case(text: str) -> Case:
 def _with_tensor(case: Case, path: str, word: str) -> Case:
     if word in LAYOUTS:
         return case.laid_out(path, word)
-    if word in FLOAT_KINDS or word in INTEGER_KINDS:
+    if word in _VALUE_KINDS:
         return case.holding(path, word)
-    raise unknown("layout or kind of values", word, [*LAYOUTS, *FLOAT_KINDS, *INTEGER_KINDS])
+    raise unknown("layout or kind of values", word, [*LAYOUTS, *_VALUE_KINDS])
 
 
 def _spelled(value: Any) -> str:

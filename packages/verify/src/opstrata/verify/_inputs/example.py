@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Arguments, bits, copy_of, is_number_type, replaced, tensors_of
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import bits, copy_of, is_number_type
 from opstrata.harness.text import listed
 from opstrata.signatures import InputGenerator
 from opstrata.verify._inputs.integers import is_sorted, made_consistent

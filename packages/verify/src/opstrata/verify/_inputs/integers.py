@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Arguments, are_identical, copy_of, replaced, tensors_of
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import are_identical, copy_of
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.roles import LARGE_COUNT, IntegerRoles, Range, extents_of
 from opstrata.verify._oracle.accidents import is_meant, watched_results

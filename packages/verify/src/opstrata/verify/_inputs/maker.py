@@ -3,21 +3,20 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from opstrata.harness.tensors import (
+from opstrata.harness.nesting import (
     Arguments,
-    copy_of,
-    is_number_type,
+    held_by_objects,
     map_tensors,
     parameter_of,
     replaced,
     tensors_of,
-    with_nan,
 )
+from opstrata.harness.tensors import copy_of, is_number_type, with_nan
 from opstrata.signatures import FormatSignature, InputGenerator
 from opstrata.verify._assumptions import Assumptions
 from opstrata.verify._findings import Invalid
@@ -25,6 +24,7 @@ from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.example import ExampleInputs
 from opstrata.verify._inputs.integers import INTEGER_KINDS, with_hard_integers, with_stale_indices
 from opstrata.verify._inputs.layouts import is_permitted, needs_packing, suits
+from opstrata.verify._inputs.numbers import NUMBER_KINDS, with_hard_numbers
 from opstrata.verify._inputs.roles import IntegerRoles, read_roles
 from opstrata.verify._inputs.values import STALE, harden, is_positive, refilled
 from opstrata.verify._oracle.ignored import ignored_elements
@@ -41,6 +41,7 @@ class CallMaker:
         signature: The format to make, if the kernel names formats.
         seed: For the random values.
         assumptions: What every call must meet.
+        example: The user's, if there is one, just as it lies in memory but on the CPU.
     """
 
     def __init__(
@@ -51,7 +52,11 @@ class CallMaker:
         signature: FormatSignature | None,
         seed: int,
         assumptions: Assumptions,
+        example: Arguments | None = None,
     ) -> None:
+        self.example = example
+        # Its object may keep the strides of such a tensor, which must therefore stay.
+        self._held_by_objects = held_by_objects(example or {})
         self.subject, self.shapes, self.seed, self.assumptions = subject, shapes, seed, assumptions
         self._make_generator, self._signature = make_generator, signature
         self._roles: dict[str, IntegerRoles] = {}
@@ -84,6 +89,8 @@ class CallMaker:
                 arguments = without_nan(arguments, self.seed)
                 roles = self.roles(case)
                 arguments = with_hard_integers(self.subject, arguments, roles, name, kind)
+            elif kind in NUMBER_KINDS:
+                arguments = with_hard_numbers(self.subject, arguments, name, kind)
             else:
                 arguments = self._with_hard_floats(case, arguments, name, kind)
         if case.rank:
@@ -93,7 +100,7 @@ class CallMaker:
             if layout == "broadcast":
                 tensors[path] = tensors[path][:1].expand(tensors[path].shape).contiguous()
         for path, tensor in tensors.items():
-            if needs_packing(path, tensor, self.assumptions):
+            if needs_packing(path, tensor, self.assumptions) and path not in self._held_by_objects:
                 tensors[path] = tensor.contiguous()
         return replaced(arguments, tensors)
 
@@ -112,9 +119,22 @@ class CallMaker:
             for path, tensor in tensors_of(arguments).items():
                 if name not in (ALL, path) or not suits(layout, tensor):
                     continue
+                if path in self._held_by_objects:
+                    continue
                 if is_permitted(layout, path, tensor, self.assumptions):
                     layouts[path] = layout
         return layouts
+
+    @functools.cached_property
+    def twins(self) -> dict[str, str]:
+        """Where the example passes one tensor again, by path, the place where it first does."""
+        first: dict[Hashable, str] = {}
+        twins = {}
+        for path, tensor in tensors_of(self.example or {}).items():
+            view = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if tensor.numel() and first.setdefault(view, path) != path:
+                twins[path] = first[view]
+        return twins
 
     def guesses(self) -> list[str]:
         """What an example left open, in words."""

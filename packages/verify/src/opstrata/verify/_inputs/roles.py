@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Arguments, Results, are_identical, replaced, tensors_of
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import Results, are_identical
 from opstrata.verify._inputs.segments import Extent, Segments, find_segments
 from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._subject import Subject

@@ -54,13 +54,30 @@ SIGNED: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {
     "uneven-rows": lambda x, _: x * 4.0 ** (_rows(x) * 3 % 7 - 3),
     "uneven-columns": lambda x, _: x * 4.0 ** (_columns(x) // 16 * 3 % 7 - 3),
 }
+
+
+def _peak(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """2^15 in a power of two of columns, so that products and their sums are exact."""
+    width = min(1 << (x.shape[-1].bit_length() - 1), 64)
+    return x * 0 + (_columns(x) < width) * 2.0**15
+
+
+# For scores far below any finite number that a kernel may use as minus infinity. A query at its
+# peak and keys in their trough give those, and lifted values tell a mean of them from zero.
+PEAK, TROUGH, LIFTED, ABYSS = "peak", "trough", "lifted", "abyss"
+_FOR_SCORES: dict[str, Callable[[Tensor, torch.dtype], Tensor]] = {
+    PEAK: _peak,
+    TROUGH: lambda x, dtype: -_peak(x, dtype),
+    LIFTED: lambda x, _: x + 16,
+    ABYSS: lambda x, _: x * 0 - 2.0**34,
+}
 # These keep each value's sign and rough size, so they suit variances, scales and penalties.
 _FACTORS = {"varied": 1.0, "lower": 1 / 16, "higher": 16.0}
 PATTERNS = ("", "-prefix", "-suffix", "-row")
 # NaN in each element that the reference ignores, or -1 in each such index.
 STALE = "stale"
 _NONFINITE_KINDS = tuple(name + pattern for name in NONFINITE for pattern in PATTERNS)
-FLOAT_KINDS = (*SIGNED, *_FACTORS, *_NONFINITE_KINDS, STALE)
+FLOAT_KINDS = (*SIGNED, *_FOR_SCORES, *_FACTORS, *_NONFINITE_KINDS, STALE)
 # Inputs of these kinds round independently of one another.
 ORDINARY = ("varied", "small", "uneven-rows")
 
@@ -90,8 +107,11 @@ def harden(tensor: Tensor, kind: str, seed: int) -> Tensor:
             x = x * _FACTORS[kind] * (0.5 + uniform) if x.any() else uniform - 0.5
         else:
             rms = x.square().sum().div(is_finite.sum()).sqrt()
-            x = SIGNED[kind](x / rms if rms > 0 else uniform * 3.4 - 1.7, tensor.dtype)
-        limit = min(torch.finfo(tensor.dtype).max, math.inf if kind == "huge" else _LARGEST)
+            make = SIGNED.get(kind) or _FOR_SCORES[kind]
+            x = make(x / rms if rms > 0 else uniform * 3.4 - 1.7, tensor.dtype)
+        limit = torch.finfo(tensor.dtype).max
+        if kind not in ("huge", ABYSS):
+            limit = min(limit, _LARGEST)
         x = x.clamp(-limit, limit) + 0.0  # The addition turns -0 into 0.
     return copy_of(x.where(is_finite, original).view(tensor.shape), like=tensor, dtype=tensor.dtype)
 

@@ -9,14 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opstrata.harness.tensors import (
-    Arguments,
-    Results,
-    are_identical,
-    is_number_type,
-    map_tensors,
-    tensors_in,
-)
+from opstrata.harness.nesting import Arguments, map_tensors, tensors_in
+from opstrata.harness.tensors import Results, are_identical, is_number_type
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._oracle import aten
@@ -24,6 +18,8 @@ from opstrata.verify._subject import Subject
 
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _ACCUMULATING = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount")
+_SHIFTS = ("__lshift_", "__rshift_", "bitwise_left_shift", "bitwise_right_shift")
+_SOFTMAXES = {"softmax", "log_softmax", "logsumexp", "scaled_dot_product_attention"}
 _MOST_OPS = 50_000
 
 
@@ -44,6 +40,7 @@ class Accidents(_torch.DispatchMode):
         matched: Each such dimension that was as large as the result's.
         overwrites: Whether one op wrote to an element twice, so that its order decides.
         accumulates: Whether an op added into elements that an index picks.
+        shifts_too_far: Whether bits were shifted by less than none, or by more than there are.
     """
 
     def __init__(self, redirects: bool = False) -> None:
@@ -54,6 +51,7 @@ class Accidents(_torch.DispatchMode):
         self.matched: set[Hashable] = set()
         self.overwrites = False
         self.accumulates = False
+        self.shifts_too_far = False
         self._redirects = redirects
         self._ops = 0
 
@@ -69,6 +67,9 @@ class Accidents(_torch.DispatchMode):
         elif name in ("select", "slice"):
             if any(isinstance(each, int) and each < 0 for each in args[2:4]):
                 self.wrapped_numbers.add(_place_in_reference())
+        elif name in _SHIFTS and isinstance(args[1], Tensor):
+            width = 8 * torch.result_type(*args[:2]).itemsize
+            self.shifts_too_far |= bool(((args[1] < 0) | (args[1] >= width)).any())
         elif name in _ACCUMULATING:
             self.accumulates = True
         elif name in ("scatter", "index_copy") and isinstance(args[3], Tensor):
@@ -128,6 +129,8 @@ def is_meant(subject: Subject, usual: Arguments, hard: Arguments, may_overwrite:
         return False
     if after.wrapped_numbers - before.wrapped_numbers:
         return False
+    if after.shifts_too_far and not before.shifts_too_far:
+        return False
     if after.overwrites and not before.overwrites and not may_overwrite:
         return False
     if _has_nan(hard_results) and not _has_nan(usual_results):  # Such as the mean of nothing.
@@ -152,6 +155,15 @@ def asks_for_rank(subject: Subject, arguments: Arguments) -> bool:
     with calls:
         watched_results(subject, arguments)
     return not calls.seen.isdisjoint([Tensor.dim, Tensor.ndimension, Tensor.ndim.__get__])  # type: ignore[attr-defined]
+
+
+def takes_softmax(subject: Subject, arguments: Arguments) -> bool:
+    """Whether the reference does, by a function of torch's or with a maximum and `exp`."""
+    calls = _FunctionRecorder()
+    with calls:
+        watched_results(subject, arguments)
+    names = {getattr(each, "__name__", "") for each in calls.seen}
+    return bool(names & _SOFTMAXES or (names & {"exp", "exp2"} and names & {"max", "amax"}))
 
 
 class _FunctionRecorder(TorchFunctionMode):

@@ -62,11 +62,24 @@ def mismatch(results: Results, expected: Results, source: str) -> Fault | None:
 
 
 def _is_same_value(got: Any, wanted: Any) -> bool:
+    if got is wanted:
+        return True
     if type(got) is not type(wanted):
         return False
     if isinstance(wanted, float):
         return math.isclose(got, wanted, rel_tol=1e-4) or (math.isnan(got) and math.isnan(wanted))
     return bool(got == wanted)
+
+
+def holds_values(results: Results) -> bool:
+    """Whether there is anything in them but None, NaN and tensors with no elements."""
+    for value in results.values():
+        if isinstance(value, Tensor) and is_number_type(value.dtype):
+            if not value.float().isnan().all():
+                return True
+        elif value is not None and (not isinstance(value, Tensor) or value.numel()):
+            return True
+    return False
 
 
 def ulp(size: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,17 +6,12 @@ import math
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import (
-    Arguments,
-    Results,
-    are_identical,
-    copies_of,
-    is_number_type,
-    tensors_of,
-)
+from opstrata.harness.nesting import Arguments, tensors_of
+from opstrata.harness.tensors import Results, are_identical, copies_of, is_number_type
 from opstrata.verify._findings import Fault
+from opstrata.verify._oracle import aten
 from opstrata.verify._oracle.bounds import FloatBounds, IntegerBounds
-from opstrata.verify._oracle.compare import Criteria, is_plain, mismatch, roughly
+from opstrata.verify._oracle.compare import Criteria, holds_values, is_plain, mismatch, roughly
 from opstrata.verify._oracle.noise import Precision, RoundingNoise, unit
 from opstrata.verify._oracle.replay import replay
 from opstrata.verify._oracle.tape import Tape
@@ -33,7 +28,8 @@ class ExactExpectation:
     Attributes:
         native: The reference's own results.
         arguments: The copies that it was given, which a result may alias.
-        is_random: Whether its results depend on random numbers, so that they cannot be compared.
+        random_results: The names of those that depend on random numbers, and are not judged here.
+        is_random: Whether there are any.
     """
 
     def __init__(self, subject: Subject, arguments: Arguments, max_steps: float = math.inf) -> None:
@@ -41,17 +37,26 @@ class ExactExpectation:
         self._tape = Tape(max_steps)
         self.native = self._tape.record(lambda: subject.run_reference(self.arguments))
         self._tensors = {n: t for n, t in tensors_of(self.native).items() if t.numel()}
-        self.is_random = self._tape.draws and (
-            any(map(self._tape.is_random, self._tensors.values()))
-            or differs_next_time(subject, arguments, self.native)
-        )
+        self.random_results = [n for n, t in self._tensors.items() if self._tape.is_random(t)]
+        if self._tape.draws and not self.random_results:
+            if differs_next_time(subject, arguments, self.native):
+                self.random_results = list(self._tensors)
+        self.is_random = bool(self.random_results)
+        self._tensors = {n: t for n, t in self._tensors.items() if n not in self.random_results}
         self._narrow = _narrow_dtype(arguments, self.native)
         self._bounds: dict[Precision, _Bounds] = {}
+
+    @property
+    def has_values(self) -> bool:
+        """Whether `judge` has any value to compare."""
+        written = {n: t for n, t in self._tensors.items() if not self._tape.is_unwritten(t)}
+        others = {n: v for n, v in self.native.items() if not isinstance(v, Tensor)}
+        return holds_values(written | others)
 
     def judge(self, results: Results, criteria: Criteria) -> Fault | None:
         """The first fault in the results. Of random ones, only shapes and dtypes are judged."""
         fault = mismatch(results, self.native, "the reference")
-        if fault is not None or self.is_random:
+        if fault is not None:
             return fault
         precision = Precision(self._narrow, criteria.allows_tf32)
         if precision not in self._bounds:
@@ -95,11 +100,15 @@ class _Bounds:
         self._tape, self._precision = tape, precision
         self._replays = 0
         truncates = precision.has_tf32 or any(step.multiplies_fp8 for step in tape.steps)
+        has_dots = any(step.name in aten.DOTS for step in tape.steps)
+        may_use_tensor_cores = has_dots or precision.narrow.itemsize == 2
         self._outputs: dict[str, FloatBounds | IntegerBounds] = {}
         for name, value in exact.items():
             own = native[name]
             if value.is_floating_point():
-                self._outputs[name] = FloatBounds(name, own, value, precision.narrow, truncates)
+                # Tensor cores cut their sums toward zero, which shows in a float32 result.
+                is_cut = truncates or (may_use_tensor_cores and own.dtype == torch.float32)
+                self._outputs[name] = FloatBounds(name, own, value, precision.narrow, is_cut)
             else:
                 self._outputs[name] = IntegerBounds(name, own, value)
 

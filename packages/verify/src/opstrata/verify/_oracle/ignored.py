@@ -10,15 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import (
-    Arguments,
-    bits,
-    copies_of,
-    is_number_type,
-    replaced,
-    tensors_of,
-    with_nan,
-)
+from opstrata.harness.nesting import Arguments, replaced, tensors_of
+from opstrata.harness.tensors import bits, copies_of, is_number_type, with_nan
 from opstrata.verify._oracle import aten
 from opstrata.verify._oracle.replay import run_step
 from opstrata.verify._oracle.tape import Step, Tape

@@ -19,6 +19,7 @@ GAIN = 4.0
 # Four cuts of 2^-14 on average, all one way, before a sum of 128 products is added in float32.
 HOPPER_FP8_ERROR = 2.0**-12
 TF32_ERROR = 2.0**-10  # Ten fraction bits, and the rest cut off.
+_CUT_PER_PRODUCT = 2.0**-24 / 16  # Half an ulp of float32 on average, for each 16 products.
 _POOL = 2**19
 
 
@@ -72,15 +73,17 @@ class RoundingNoise:
         elif step.name in aten.ERR_NEAR_INPUT:
             noisy += _finite(operands[0]) * error * GAIN / 2 * self._draw(value)
         elif step.name in aten.BY_LOG_SUM:
-            scale = _finite(operands[0])
+            swing = _finite(operands[0]).abs() * 4 * unit(torch.float32) * GAIN
             if step.name != "_log_softmax":
-                scale = scale * value
-            noisy += scale * 4 * unit(torch.float32) * GAIN * self._draw(value)
-        elif step.multiplies_fp8:
-            # Hopper cuts its running sums to 13 fraction bits, however much they cancel in the end.
+                # At worst the sum's whole logarithm is lost, and that is 0 for a certain choice.
+                swing = swing.minimum(2.0**-6 - _finite(value.log())) * value
+            noisy += swing * self._draw(value)
+        elif step.name in aten.MATRIX_PRODUCTS and slot.dtype != torch.float64:
+            # Tensor cores cut their running sums, however much those cancel in the end.
+            cuts = HOPPER_FP8_ERROR if step.multiplies_fp8 else step.terms * _CUT_PER_PRODUCT
             left, right = operands[-2:]
             running = _finite((left.square() @ right.square()).sqrt() + value.abs())
-            noisy += running * HOPPER_FP8_ERROR * GAIN * self._draw(value)
+            noisy += running * cuts * GAIN * self._draw(value)
         value.copy_(noisy)
 
     def _is_rounded_for_dot(self, step: Step, slot: Slot, value: Tensor) -> bool:

@@ -7,7 +7,8 @@ reference that multiplies it by zero does. So only what any implementation must 
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Results, first_index, is_number_type, tensors_of
+from opstrata.harness.nesting import tensors_of
+from opstrata.harness.tensors import Results, first_index, is_number_type
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.compare import is_plain
 
@@ -62,6 +63,30 @@ def lost_nan(results: Results, native: Results, clean: Results, moved: Results) 
                 "tl.maximum, tl.minimum and tl.clamp drop NaN unless given propagate_nan="
             )
             return Fault(Kind.LOST_NAN, message, element=(name, at))
+    return None
+
+
+def index_out_of_range(
+    results: Results, native: Results, clean: Results, inputs: list[Tensor]
+) -> Fault | None:
+    """An index that leaves its row, where the reference's stay inside. Any inside will do.
+
+    `inputs` hold the NaN or the infinities, and the other arguments are those of `lost_nan`.
+    """
+    width = max((tensor.shape[-1] for tensor in inputs if tensor.ndim), default=0)
+    for name, tensor in tensors_of(native).items():
+        if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+            continue
+        given = torch.cat([tensor.flatten(), clean[name].flatten()])
+        least = min(int(given.min()), 0)
+        is_outside = (results[name] < least) | (results[name] >= width)
+        if least >= -1 and given.max() < width and is_outside.any():
+            at = first_index(is_outside)
+            message = (
+                f"{name}{list(at)} is {int(results[name][at])}, which is no index into a row of "
+                f"{width}; the reference gives {int(tensor[at])}"
+            )
+            return Fault(Kind.WRONG_VALUES, message, element=(name, at))
     return None
 
 

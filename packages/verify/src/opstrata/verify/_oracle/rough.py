@@ -7,21 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import (
-    Arguments,
-    Results,
-    bits,
-    copy_of,
-    count_elements,
-    is_fp8,
-    map_tensors,
-    replaced,
-    tensors_of,
-)
+from opstrata.harness.nesting import Arguments, map_tensors, replaced, tensors_of
+from opstrata.harness.tensors import Results, bits, copy_of, count_elements, is_fp8
 from opstrata.verify._findings import Fault
 from opstrata.verify._oracle.compare import (
     LEAST_ROUGH_ERROR,
     Criteria,
+    holds_values,
     mismatch,
     rough_excess,
     roughly,
@@ -50,6 +42,11 @@ class RoughExpectation:
         self.arguments, self.native, self.is_random = arguments, native, is_random
         self._subject = subject
         self._tensors = {n: t for n, t in tensors_of(native).items() if t.numel()}
+        self.random_results = list(self._tensors) if is_random else []
+
+    @property
+    def has_values(self) -> bool:
+        return not self.is_random and holds_values(self.native)
 
     def judge(self, results: Results, criteria: Criteria) -> Fault | None:
         source = "the plain layout" if self._subject.reference is None else "the reference"

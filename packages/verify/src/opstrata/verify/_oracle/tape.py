@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opstrata.core import registered_ops
-from opstrata.harness.tensors import copy_of, is_fp8, is_number_type, tensors_in
+from opstrata.harness.nesting import tensors_in
+from opstrata.harness.tensors import copy_of, is_fp8, is_number_type
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._oracle import aten
@@ -114,6 +115,13 @@ class Tape(_torch.DispatchMode):
     def is_random(self, tensor: Tensor) -> bool:
         """Whether a random number went into it. A weight that was then overwritten did not."""
         return self._has_read_random or _torch.storage_id(tensor) in self._random_storages
+
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        """Whether it came from `torch.empty`, and no step wrote to it."""
+        storage = _torch.storage_id(tensor)
+        makers = (step for step in self.steps if step.name in aten.EMPTIES)
+        is_made = any(step.outputs[0].storage == storage for step in makers)
+        return is_made and storage not in self._written
 
     def starting_values(self) -> dict[int, Tensor]:
         """The leaves, with a fresh copy of each that a replay would write to."""

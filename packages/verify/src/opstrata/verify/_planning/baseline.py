@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opstrata.harness.tensors import Arguments, Results, are_identical, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_of
+from opstrata.harness.tensors import Results, are_identical
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
@@ -77,6 +78,18 @@ class Baseline:
             if self.sizes.is_valid(moved):
                 case = self._if_served(moved, case)
         return case
+
+    def absent_tensors(self) -> list[str]:
+        """The optional parameters that may take a tensor, and get none in any case.
+
+        The reference cannot show which shape the kernel expects, since it would broadcast others.
+        """
+        calls = [self.arguments, *map(self.maker.make, self.small)]
+        return [
+            name
+            for name in options.optional_tensors(self.maker.subject)
+            if name not in self.options and all(call.get(name) is None for call in calls)
+        ]
 
     def _if_served(self, new: Case | None, old: Case) -> Case:
         """The new case, unless the kernel takes only the old one."""

@@ -5,12 +5,23 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from opstrata.harness.tensors import parameter_of, tensors_of
+from opstrata.harness.nesting import parameter_of, tensors_of
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.integers import INTEGER_KINDS
+from opstrata.verify._inputs.numbers import NUMBER_KINDS, plain_numbers
 from opstrata.verify._inputs.roles import IntegerRoles
-from opstrata.verify._inputs.values import NONFINITE, PATTERNS, SIGNED, STALE
+from opstrata.verify._inputs.values import (
+    ABYSS,
+    LIFTED,
+    NONFINITE,
+    PATTERNS,
+    PEAK,
+    SIGNED,
+    STALE,
+    TROUGH,
+)
+from opstrata.verify._oracle.accidents import takes_softmax
 from opstrata.verify._oracle.ignored import ignored_elements
 from opstrata.verify._planning.baseline import Baseline
 
@@ -64,6 +75,32 @@ class Contents:
             yield from (self._base.holding(path, kind) for kind in kinds)
         if len(self.signed) > 1:
             yield from (self._base.holding(ALL, kind) for kind in _FOR_ALL_AT_ONCE)
+
+    def low_scores(self, home: Case) -> Iterator[Case]:
+        """Scores far below a finite number that a kernel may mask with, such as -1e8."""
+        paths = [path for path in self.signed if self._tensors[path].itemsize > 1]
+        if not paths or not self._takes_softmax:
+            return
+        query, *others = paths
+        if self._tensors[query].dtype in _HAVE_WIDE_RANGE:
+            yield home.holding(query, ABYSS)
+        width = self._tensors[query].shape[-1:]
+        alike = [path for path in others if self._tensors[path].shape[-1:] == width]
+        if alike:
+            lifted = [(path, LIFTED) for path in others if path != alike[0]]
+            yield home.but(values=((query, PEAK), (alike[0], TROUGH), *lifted))
+
+    @functools.cached_property
+    def _takes_softmax(self) -> bool:
+        return takes_softmax(self._maker.subject, self._arguments)
+
+    def numbers(self, home: Case) -> Iterator[Case]:
+        """Negative and extreme values, in the integers that are no indices."""
+        if not self._has_reference:
+            return
+        for path in plain_numbers(self._maker.subject, self._arguments, self._roles):
+            if not self._maker.is_fixed(path):
+                yield from (home.holding(path, kind) for kind in NUMBER_KINDS)
 
     def draws(self) -> Iterator[Case]:
         """Other seeds, and more of them where there are integers to draw."""

@@ -18,14 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import (
-    Arguments,
-    are_identical,
-    count_elements,
-    is_number_type,
-    replaced,
-    tensors_of,
-)
+from opstrata.harness.nesting import Arguments, held_by_objects, replaced, tensors_of
+from opstrata.harness.tensors import are_identical, count_elements, is_number_type
 from opstrata.verify._inputs.example import ExampleInputs, Structure, Tie, has_pattern, key_of
 from opstrata.verify._inputs.maker import without_nan
 from opstrata.verify._inputs.roles import extents_of, is_ignored, read_roles
@@ -206,10 +200,11 @@ class ExampleReader:
                 least[key] = size
             elif largest < size:
                 least[key] = largest + 1
+        kept = {*roles.frozen, *held_by_objects(self._example)}  # An object may note its sizes.
         for (path, _), key in structure.keys.items():
-            if path in roles.frozen:
+            if path in kept:
                 least[key] = structure.sizes[key]
-            if path in roles.frozen or has_pattern(self._tensors[path]):
+            if path in kept or has_pattern(self._tensors[path]):
                 most[key] = structure.sizes[key]
         return replace(structure, least=least, most=most)
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import Arguments, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.signatures import InputGenerator
+from opstrata.verify._signature import signature_of
 from opstrata.verify._subject import Subject
 
 NONSENSE = "no-such-choice"
@@ -45,6 +46,19 @@ def candidates(
         if others:
             found[name] = list({repr(each): each for each in others}.values())
     return found
+
+
+def optional_tensors(subject: Subject) -> list[str]:
+    """The parameters that may take a tensor, as far as their annotations say."""
+    parameters = dict(subject.signature.parameters)
+    if subject.function is not None:  # It may have some that its reference lacks.
+        own = signature_of(subject.function).parameters
+        parameters = {n: each for n, each in own.items() if each.default is None} | parameters
+    return [
+        name
+        for name, each in parameters.items()
+        if each.annotation is each.empty or "Tensor" in str(each.annotation)
+    ]
 
 
 def is_free_text(subject: Subject, generator: InputGenerator, name: str, value: Any) -> bool:

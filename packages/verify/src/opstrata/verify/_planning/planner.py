@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from opstrata.harness.tensors import tensors_of
+from opstrata.harness.nesting import tensors_of
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._inputs.case import ALL, Case, Check
 from opstrata.verify._inputs.layouts import suits
@@ -50,12 +50,13 @@ class Planner:
 
     def full(self) -> list[Case]:
         base, contents = self._base, self._contents
-        first = [base.but(check=Check.STATE)]
+        first = [base.but(check=check) for check in (Check.STATE, Check.RANDOM)]
         if not self._turn:
             moved = self._baseline.with_all_options(base)
             first += [moved.but(is_worth_preparing=True), moved.but(check=Check.STATE)]
         values = [*contents.floats(), *contents.nonfinite(base), *contents.stale()]
-        values += [*contents.integers(base), *contents.draws()]
+        values += [*contents.integers(base), *contents.numbers(base), *contents.draws()]
+        values += contents.low_scores(base)
         others = [*self._options(), *self._layouts(), *self._ranks(), *self._size_sweep()]
         others += [*self._grown(), *self._mixtures()]
         # Values meet each dtype's own limits. The rest is much alike from one dtype to the next.
@@ -70,7 +71,8 @@ class Planner:
         base, sizes, contents = self._base, self._sizes, self._contents
         if self._turn:  # The kernel is much the same as in its first format.
             return [base.holding(path, kind) for path in self._signed[:1] for kind in _QUICK_VALUES]
-        cases = [base.but(check=Check.STATE), self._baseline.with_all_options(base)]
+        cases = [base.but(check=Check.STATE), base.but(check=Check.RANDOM)]
+        cases += [self._baseline.with_all_options(base), *contents.numbers(base)]
         for path in self._signed[:1]:
             cases += [base.holding(path, kind) for kind in _QUICK_VALUES]
         cases += [*list(contents.nonfinite(base))[:6], *contents.stale(), *contents.integers(base)]
@@ -130,25 +132,33 @@ class Planner:
         return (is_like_first and tensor.shape[-1:] != (1,)) or is_cache
 
     def _ranks(self) -> Iterator[Case]:
-        """An op promises all that its reference does. A function needs a reference that asks."""
+        """An op promises all that its reference does, and so does a function whose reference asks.
+
+        Any other function that is right at a higher rank must be so in each layout too.
+        """
         subject, stacked = self._subject, self._base.but(rank="3d")
         arguments = self._baseline.arguments
         is_meant = subject.reference is not None and asks_for_rank(subject, arguments)
         if is_meant:
             yield self._baseline.aligned.but(rank="split")
-        if (subject.op is None and not is_meant) or not self._is_rowwise(stacked):
+        if subject.op is None and not is_meant:
+            if self._maker.assumptions.conditions:  # They may be written for this rank alone.
+                return
+            stacked = stacked.but(is_tentative=True)
+        if not self._is_rowwise(stacked):
             return
         yield stacked
         for path, tensor in self._tensors.items():
             if tensor.ndim == 2:
                 for layout in ("unmergeable", "sliced", "transposed"):
                     yield stacked.laid_out(path, layout)
-        yield self._base.but(rank="1d")
+        if not stacked.is_tentative:
+            yield stacked.but(rank="1d")
 
     def _is_rowwise(self, stacked: Case) -> bool:
         """Whether leading dimensions are a batch, and not taken by an accident of broadcasting."""
         flat, split = self._sizes.results(self._base), self._sizes.results(stacked)
-        if flat is None or split is None:
+        if not flat or not split:
             return False
         for rows, stack in zip(flat.values(), split.values(), strict=False):
             if not isinstance(rows, Tensor) or rows.ndim < 1 or stack.ndim != rows.ndim + 1:
@@ -204,7 +214,8 @@ class Planner:
             kinds = _WIDE_VALUES if is_wide else ("moderate", "shifted")
             yield from (case.holding(path, kind) for kind in kinds)
         if is_wide:
-            yield from self._contents.nonfinite(case, patterns=("-prefix", "-suffix"))
+            yield from self._contents.nonfinite(case, patterns=("-prefix", "-suffix", "nan-row"))
+            yield from self._contents.numbers(case)
         yield from self._contents.integers(case, is_grown=True)
 
     def _mixtures(self) -> Iterator[Case]:
@@ -248,6 +259,11 @@ class Planner:
         moved = self._baseline.with_all_options(base)
         many_rows = self._baseline.with_tokens(base, 257)
         yield from (home.but(check=Check.BACKWARD) for home in (moved, many_rows))
+        yield from (base.laid_out(ALL, s).but(check=Check.BACKWARD) for s in ("padded", "strided"))
+        yield from self._contents.low_scores(moved)
+        yield from (home.but(check=Check.IN_PLACE) for home in (*homes, many_rows))
+        yield from (home.but(check=Check.RANDOM) for home in homes[1:2])
+        yield from (home.but(check=Check.FLOAT64) for home in (*homes, moved))
         yield base.but(check=Check.HOST)
         if sizes.tokens is not None:
             yield base.but(check=Check.BINARIES, along=sizes.tokens)
@@ -291,7 +307,8 @@ def contract_cases(base: Case, tensors: dict[str, Tensor]) -> list[Case]:
         for layout in _LAYOUTS
         if suits(layout, tensor)
     ]
-    checks = (Check.STATE, Check.HOST, Check.STREAM, Check.GRAPH, Check.COMPILED)
+    checks = [Check.EXAMPLE, Check.STATE, Check.RANDOM, Check.HOST]
+    checks += [Check.STREAM, Check.GRAPH, Check.COMPILED]
     return [base, *(base.but(check=check) for check in checks), *layouts]
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opstrata.harness.errors import in_a_line
-from opstrata.harness.tensors import Arguments, count_elements, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_of
+from opstrata.harness.tensors import count_elements
 from opstrata.verify import _torch
 from opstrata.verify._emulator import OverBudget
 from opstrata.verify._findings import Invalid

@@ -110,7 +110,7 @@ class SourceWriter:
             return f"({self._text_of(value)})"
         if isinstance(value, types.ModuleType) or hasattr(innermost(value), "__qualname__"):
             return self.define(innermost(value).__name__.rpartition(".")[2], value)
-        return self._unpickling(value)
+        return self.unpickling(value)
 
     def _bind(self, name: str, value: Any) -> None:
         if name in self._bound:
@@ -184,7 +184,8 @@ class SourceWriter:
                 self._bind(name, scope[name])
         return text
 
-    def _unpickling(self, value: Any) -> str:
+    def unpickling(self, value: Any) -> str:
+        """An expression that loads the value whole."""
         buffer = io.BytesIO()
         named: list[Any] = []  # The classes and functions, which a pickle holds by name alone.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from opstrata.harness.text import counted, listed, plain
 from opstrata.verify._assumptions import Premise, parse_assumptions, phrased, spelled
-from opstrata.verify._findings import RANDOM
+from opstrata.verify._findings import JUDGED_AS_RANDOM, NOT_TRIED, RANDOM
 from opstrata.verify._report.records import Finding, Result, title_of, why_not_checked
 
 _ONLY_A_GPU = (
@@ -84,6 +84,8 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
         yield RANDOM
     elif not has_reference:
         yield "it has no reference, so its values were compared only with its own"
+    notes = dict.fromkeys(text for each in results for text in each.notes)
+    yield from (text for text in notes if text == JUDGED_AS_RANDOM or text.startswith(NOT_TRIED))
 
 
 def _inputs_meeting(assumes: Sequence[str]) -> str:

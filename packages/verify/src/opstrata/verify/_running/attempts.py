@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from opstrata.harness.errors import in_a_line
-from opstrata.harness.tensors import Arguments
+from opstrata.harness.nesting import Arguments
 from opstrata.verify._checks.checker import check_case
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotChecked, NotRun, TooLarge
@@ -91,9 +91,15 @@ class Attempts:
 
     def _observed(self, case: Case, event: Finished) -> Finished:
         target, observed = self._trial.target, self._trial.observed
+        is_empty = any(size == 0 for _, size in case.sizes)
+        is_hard = is_empty or case.deviations > 0
         return replace(
             event,
-            is_empty=any(size == 0 for _, size in case.sizes) and not self._is_asked_for,
+            is_empty=is_empty and not self._is_asked_for,
+            # One hard case may define no value, and its script must still pass once it is mended.
+            has_compared=observed.has_compared or (self._is_asked_for and is_hard),
+            effort=observed.effort,
+            suspects=tuple(observed.suspects),
             complexity=(case.intricacy, observed.elements),
             arguments=observed.arguments,
             ran_on=target.ran_on,

@@ -3,16 +3,21 @@
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
-from opstrata.harness.tensors import Arguments, tensors_of
+import torch
+from torch import Tensor
+
+from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.verify._assumptions import Assumption, Assumptions, Premise
 from opstrata.verify._findings import Kind, Raised
-from opstrata.verify._inputs.case import ALL, Case, Check
+from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.integers import INTEGER_KINDS
 from opstrata.verify._inputs.layouts import is_permitted, premise_broken_by, suits
 from opstrata.verify._inputs.maker import CallMaker
+from opstrata.verify._inputs.numbers import EXTREMES, NUMBER_KINDS
 from opstrata.verify._inputs.values import STALE, special_in
 from opstrata.verify._running.events import Event, Finished
 
+_OF_INTEGERS = (*INTEGER_KINDS, *NUMBER_KINDS)
 _LEAST_DOT = 16  # tl.dot takes no smaller size, and no model has one.
 
 Passes = Callable[[Case], Generator[Event, None, bool]]
@@ -32,9 +37,8 @@ def with_cause(
             fault, message=f"{fault.message}; an output must be written by the reference too"
         )
     event = replace(event, fault=fault, is_explained=True)
-    if case.check == Check.OVERFLOW and fault.kind == Kind.OUT_OF_BOUNDS:
-        if (yield from passes(case.but(check=None, along=None))):
-            return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
+    if fault.is_past_int32:
+        return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
 
     if case.layouts and (yield from passes(case.but(layouts=()))):
         blamed = yield from _layouts_to_blame(case, maker, passes, has_raised=bool(fault.raised))
@@ -55,9 +59,18 @@ def with_cause(
     if nonfinite and (yield from passes(finite)):
         paths = [None if path == ALL else path for path, _ in nonfinite]
         return replace(event, assumptions=tuple(Assumption(Premise.FINITE, p) for p in paths))
-    if any(kind in INTEGER_KINDS for _, kind in case.values):
-        return replace(event, needs_integers=(yield from passes(case.but(values=()))))
+    if any(kind in _OF_INTEGERS for _, kind in case.values):
+        if not (yield from passes(case.but(values=()))):
+            return event
+        tensors = tensors_of(maker.make(case.but(values=())))
+        if any(_is_past_int32(tensors.get(path), kind) for path, kind in case.values):
+            return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
+        return replace(event, needs_integers=True)
     return event
+
+
+def _is_past_int32(tensor: Tensor | None, kind: str) -> bool:
+    return kind in EXTREMES and tensor is not None and tensor.dtype == torch.int64
 
 
 def _is_refusal(
@@ -73,7 +86,7 @@ def _is_refusal(
     if raised != Raised.ON_PURPOSE and not may_be_invalid:
         return False
     # An error that depends on the floats is the launcher finding its own results wrong.
-    integers = tuple(pair for pair in case.values if pair[1] in INTEGER_KINDS)
+    integers = tuple(pair for pair in case.values if pair[1] in _OF_INTEGERS)
     return integers == case.values or not (yield from passes(case.but(values=integers)))
 
 
@@ -130,6 +143,8 @@ def within(case: Case, assumptions: Assumptions, arguments: Arguments) -> Case:
         paths = list(tensors) if name == ALL else [name]
         floats = [path for path in paths if tensors[path].is_floating_point()]
         is_nonfinite = kind == STALE or special_in(kind) is not None
+        if _is_past_int32(tensors.get(name), kind) and assumptions.hold(Premise.INT32_OFFSETS):
+            continue
         if not is_nonfinite or not any(assumptions.hold(Premise.FINITE, p) for p in floats):
             values.append((name, kind))
     return case.but(layouts=tuple(layouts), values=tuple(values))

@@ -4,7 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opstrata.verify._assumptions import Assumption
+from opstrata.verify._checks.trial import Effort
 from opstrata.verify._findings import Fault
+from opstrata.verify._inputs.case import Case
 
 Complexity = tuple[int, int]  # A case's intricacy, and its size. The lower, the simpler.
 
@@ -45,6 +47,7 @@ class Finished:
         is_refused: Whether the kernel raised to decline it.
         refused_at: The source line that raised, if so.
         is_empty: Whether one of its sizes is 0.
+        has_compared: Whether any value was compared with the reference's.
         is_fatal: Whether the process can run nothing more, as after an error on a GPU.
         is_explained: Whether `assumptions` has been worked out.
         assumptions: What the kernel takes for granted, if it fails or refuses only for that.
@@ -54,6 +57,8 @@ class Finished:
         ran_on: The device, in words.
         is_emulated: Whether a GPU was stood in for.
         has_launched: Whether the kernel has launched Triton so far. None if it is not meant to.
+        effort: What the emulator saw of its launches.
+        suspects: Other cases that failed on the way.
         hazards: What works by luck, or is costly.
         notes: What the report should say of how it was checked.
     """
@@ -68,6 +73,7 @@ class Finished:
     is_refused: bool = False
     refused_at: str = ""
     is_empty: bool = False
+    has_compared: bool = False
     is_fatal: bool = False
     is_explained: bool = False
     assumptions: tuple[Assumption, ...] = ()
@@ -77,6 +83,8 @@ class Finished:
     ran_on: str = ""
     is_emulated: bool = False
     has_launched: bool | None = None
+    effort: Effort | None = None
+    suspects: tuple[Case, ...] = ()
     hazards: tuple[Fault, ...] = ()
     notes: frozenset[str] = frozenset()
 

@@ -40,8 +40,11 @@ def _result(job: Job, variant: Variant, events: list[Finished]) -> Result:
     failures, hazards = _findings(job, variant, events)
     passed = [event for event in counted if event.passed]
     unchecked = Counter(str(event.skip_reason) for event in counted if event.is_unchecked)
-    if passed and not failures and not unchecked and all(event.is_empty for event in passed):
-        unchecked["only calls with no elements could run"] = 1
+    if passed and not failures and not unchecked:
+        if all(event.is_empty for event in passed):
+            unchecked["only calls with no elements could run"] = 1
+        elif job.subject.reference is not None and not any(each.has_compared for each in passed):
+            unchecked["no value could be compared with the reference's"] = 1
     skipped = Counter(e.skip_reason for e in counted if e.skip_reason and not e.is_unchecked)
     launches = [event.has_launched for event in ran if event.has_launched is not None]
     return Result(

@@ -9,7 +9,7 @@ import torch
 from opstrata.core import Kernel
 from opstrata.harness.errors import UsageError
 from opstrata.harness.lookup import find_kernel
-from opstrata.harness.tensors import Arguments, tensors_of
+from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.harness.text import dtype_name
 from opstrata.signatures import FormatSignature
 from opstrata.verify._assumptions import Assumptions

@@ -9,6 +9,7 @@ from typing import Any
 from opstrata.emulator import is_emulated
 from opstrata.harness.errors import UsageError
 from opstrata.harness.lookup import generator_for, shapes_for
+from opstrata.harness.tensors import shares_memory
 from opstrata.harness.text import dtype_name, plain, short_name
 from opstrata.verify._assumptions import spelled
 from opstrata.verify._report.records import Finding
@@ -116,7 +117,11 @@ def script_for(job: Job, variant: Variant, finding: Finding) -> str:
     if subject.op is None and subject.reference is not None:
         parts.append(f"reference={writer.expression(subject.reference)}")
     if job.example is not None:
-        parts.append(f"example={writer.define('example', _example_as_given(job))}")
+        example = _example_as_given(job)
+        if shares_memory(job.example):  # Saved one by one, its tensors would no longer do so.
+            parts.append(f"example={writer.unpickling(example)}")
+        else:
+            parts.append(f"example={writer.define('example', example)}")
     if words := spelled(job.assumptions.named):
         parts.append(f"assume={words!r}")
     parts += [f"device={str(job.device)!r}", *_settings(job, variant, finding.case)]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from opstrata.harness.errors import UsageError, in_a_line, unknown
-from opstrata.harness.tensors import Arguments, fingerprint, parameter_of, tensors_of
+from opstrata.harness.nesting import Arguments, parameter_of, tensors_of
+from opstrata.harness.tensors import fingerprint
 from opstrata.harness.text import listed
 from opstrata.verify._checks.target import making_tensors_on, threads
 from opstrata.verify._checks.trial import Trial

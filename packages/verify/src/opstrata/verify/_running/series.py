@@ -3,14 +3,15 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
-from opstrata.harness.tensors import Arguments
+from opstrata.harness.nesting import Arguments
 from opstrata.harness.text import listed
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._checks.trial import Trial
-from opstrata.verify._findings import Kind, TooLarge
-from opstrata.verify._inputs.case import Case
+from opstrata.verify._findings import NOT_TRIED, Kind, TooLarge
+from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._planning.baseline import Baseline
 from opstrata.verify._planning.planner import Planner
+from opstrata.verify._planning.tiling import Tiling
 from opstrata.verify._running.attempts import Attempts
 from opstrata.verify._running.causes import with_cause, within
 from opstrata.verify._running.events import Event, Finished, note
@@ -60,12 +61,32 @@ class Series:
         else:
             cases = [*baseline.standard, *planner.full()]
         if self._job.example is not None:  # As it is, however large.
-            cases.insert(0, self._maker.standard(0))
+            example = self._maker.standard(0)
+            cases = [example, example.but(check=Check.EXAMPLE), *cases]
+        yield from self._run_each(cases, baseline)
+        yield from self._run_each(self._tiled_cases(baseline, turn), baseline)
+        if turn == 0 and self._target.most_configs > 1:
+            for config in range(1, self._target.most_configs + 1):
+                yield from self._run(baseline.base.but(config=config))
+        yield from self._shrink_each_kind()
+        self._attempts.require_health()
+        if any(event.fault and not event.assumptions for event in self._done.values()):
+            yield from (note(self._number, guess) for guess in self._maker.guesses())
+        if absent := baseline.absent_tensors():
+            yield note(self._number, f"{NOT_TRIED}{listed(absent)}, which no call gives")
+        if baseline.unvaried:
+            names = listed(dict.fromkeys(baseline.unvaried))
+            yield note(self._number, f"{names} stayed as given: the reference ignores other values")
+
+    def _run_each(self, cases: Sequence[Case], baseline: Baseline) -> Iterator[Event]:
         too_large: dict[str, int] = {}
-        for index, planned in enumerate(cases):
-            self._attempts.done, self._attempts.planned = index, len(cases)
+        first = self._attempts.planned
+        for index, planned in enumerate(cases, first):
+            self._attempts.done, self._attempts.planned = index, first + len(cases)
             case = self._worth_trying(planned, baseline.arguments)
             size = dict(case.sizes).get(case.grown or "", 0)
+            if case.is_tentative and not (yield from self._is_meant(case)):
+                continue
             if self._is_pointless(case):
                 yield from self._skip(case, "others had failed")
             elif case.grown in too_large and size >= too_large[case.grown]:
@@ -74,16 +95,25 @@ class Series:
                 event = yield from self._run_or_round(case, baseline)
                 if event.is_too_large and case.grown and size:
                     too_large[case.grown] = size
-        if turn == 0 and self._target.most_configs > 1:
-            for config in range(1, self._target.most_configs + 1):
-                yield from self._run(baseline.base.but(config=config))
-        yield from self._shrink_each_kind()
-        self._attempts.require_health()
-        if any(event.fault and not event.assumptions for event in self._done.values()):
-            yield from (note(self._number, guess) for guess in self._maker.guesses())
-        if baseline.unvaried:
-            names = listed(dict.fromkeys(baseline.unvaried))
-            yield note(self._number, f"{names} stayed as given: the reference ignores other values")
+                for suspect in event.suspects:
+                    yield from self._run(suspect)
+
+    def _is_meant(self, case: Case) -> Generator[Event, None, bool]:
+        """Only the emulator makes it safe to find out by trying."""
+        if not self._target.is_emulated:
+            return False
+        return (yield from self._passes(self._in_format(case).but(layouts=())))
+
+    def _tiled_cases(self, baseline: Baseline, turn: int) -> list[Case]:
+        runs = [
+            (self._seen[text], event.effort)
+            for text, event in self._done.items()
+            if event.passed and event.effort is not None and text in self._seen
+        ]
+        tiling = Tiling(baseline, runs, self._job.is_quick)
+        if self._job.is_quick:
+            return [] if turn else list(tiling.square())
+        return [*tiling.square(), *([] if turn else tiling.others())]
 
     def _settle_on_a_base(self, baseline: Baseline) -> Iterator[Event]:
         """Layouts and values are tried at a size that passes, or that size would fail them all."""

@@ -11,16 +11,14 @@ from torch import Tensor
 
 from opstrata.harness.errors import UsageError, in_a_line
 from opstrata.harness.lookup import generator_for, shapes_for
+from opstrata.harness.nesting import Arguments, map_tensors, parameter_of, tensors_of
 from opstrata.harness.tensors import (
-    Arguments,
     Results,
     bits,
     copies_of,
     copy_of,
+    exact_copies_of,
     is_number_type,
-    map_tensors,
-    parameter_of,
-    tensors_of,
 )
 from opstrata.signatures import InputGenerator
 from opstrata.verify import _emulator, _torch
@@ -61,6 +59,7 @@ class Setup:
             variant.signature,
             job.seed,
             job.assumptions,
+            None if job.example is None else exact_copies_of(job.example, "cpu"),
         )
 
     def target(self, variant: Variant, kernel_threads: int) -> Target:
@@ -92,7 +91,7 @@ class Setup:
             subject = subject.with_reference_placed(call, job.device)
         if subject.function is None:
             return subject
-        return replace(subject, mutated=self._written_arguments(subject))
+        return self._with_what_it_writes(subject)
 
     def _first_generated(self) -> Arguments | None:
         variants = self._job.variants()
@@ -126,14 +125,18 @@ class Setup:
         on_host = [path for path, tensor in tensors.items() if tensor.is_cpu]
         return on_host if len(on_host) < len(tensors) else []
 
-    def _written_arguments(self, subject: Subject) -> tuple[str, ...]:
-        """Those that the reference writes, or with no reference those that the function changes."""
-        names = tuple(dict.fromkeys(map(parameter_of, tensors_of(self._on_cpu))))
+    def _with_what_it_writes(self, subject: Subject) -> Subject:
+        """What the reference writes, or with no reference what the function changes."""
+        paths = tensors_of(self._on_cpu)
+        names = tuple(dict.fromkeys(map(parameter_of, paths)))
         if subject.reference is not None:
             written = _written_by_reference(subject, self._on_cpu)
         else:
             written = self._changed_by_function(replace(subject, mutated=names))
-        return tuple(name for name in names if name in map(parameter_of, written))
+        mutated = tuple(name for name in self._on_cpu if name in map(parameter_of, written))
+        attributes = [path for path in paths if "." in path and parameter_of(path) in mutated]
+        read_only = tuple(path for path in attributes if path not in written)
+        return replace(subject, mutated=mutated, read_only=read_only)
 
     def _changed_by_function(self, subject: Subject) -> set[str]:
         """Twice, since an output may happen to hold the right values already."""
@@ -228,7 +231,8 @@ def _runs_without_fault(target: Target, arguments: Arguments) -> bool:
 
 def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:
     copies = copies_of(example)
-    versions = {path: _torch.version_of(tensor) for path, tensor in tensors_of(copies).items()}
+    given = tensors_of(copies)
+    versions = {path: _torch.version_of(tensor) for path, tensor in given.items()}
     try:
         with torch.no_grad():
             returned = subject.run_reference(copies)
@@ -240,7 +244,8 @@ def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:
     written = {
         path
         for path, after in tensors_of(copies).items()
-        if _torch.version_of(after) != versions[path]
+        if after is not given.get(path)
+        or _torch.version_of(after) != versions[path]
         or not torch.equal(bits(before[path]), bits(after))
     }
     if not written and not returned:
