@@ -12,12 +12,13 @@ from opstrata.harness.nesting import Arguments, replaced, tensors_of
 from opstrata.harness.tensors import Results, copies_of
 from opstrata.verify import _emulator, _torch
 from opstrata.verify._assumptions import Premise
-from opstrata.verify._checks.call import KernelCall, Outcome, on_host
+from opstrata.verify._checks.call import KernelCall, Outcome, on_host, snapshot_of
 from opstrata.verify._checks.trial import Trial
 from opstrata.verify._findings import NOT_TRIED, Failed, Fault, Invalid, Kind, TooLarge
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._oracle.compare import NARROW_ROUNDINGS, Criteria, as_fault, mismatch, roughly
 from opstrata.verify._oracle.noise import GAIN, TF32_ERROR, unit
+from opstrata.verify._subject import Subject
 
 _GRADIENT_LAYOUTS = ("contiguous", "broadcast", "transposed")
 _LEAST_ERROR = 2.0**-11  # A backward cancels more than a forward does.
@@ -38,7 +39,7 @@ def check_backward(trial: Trial, case: Case, call: KernelCall, forward: Outcome)
     is_dense = trial.maker.assumptions.hold(Premise.CONTIGUOUS)
     for layout in _GRADIENT_LAYOUTS[:1] if is_dense else _GRADIENT_LAYOUTS:
         try:
-            reference = _Pass(trial.subject.run_reference, copies_of(values), paths)
+            reference = _Pass(trial.subject, trial.subject.run_reference, copies_of(values), paths)
             wanted = reference.gradients(reference.weights(layout, trial.maker.seed))
         except Exception as error:
             raise Invalid(f"the reference has no gradient: {error}") from None
@@ -73,12 +74,12 @@ def _kernels_gradients(trial: Trial, case: Case, paths: list[str], layout: str) 
     try:
         arguments = copies_of(trial.call_for(case, trial.expect(case)[0]).arguments)
         with target.selected(), target.surroundings(None, budget=trial.budget):
-            kernel = _Pass(run_kernel, arguments, paths)
+            kernel = _Pass(subject, run_kernel, arguments, paths)
             weights = kernel.weights(layout, trial.maker.seed)
             incoming = {f"the gradient of {name}": each for name, each in weights.items()}
             snapshot = InputSnapshot(kernel.kept | incoming, [])
             gradients = on_host(kernel.gradients(weights))
-            for breach in snapshot.changes():
+            for breach in (*kernel.changed_by_forward, *snapshot.changes()):
                 raise Failed(as_fault(breach))
     except Invalid:
         raise
@@ -87,7 +88,7 @@ def _kernels_gradients(trial: Trial, case: Case, paths: list[str], layout: str) 
     except Exception as error:
         outcome = target.explained(error)
         if isinstance(outcome, Failed):
-            outcome = outcome.under("in the backward pass")
+            outcome = outcome.under("with gradients")
         raise outcome from error
     return gradients
 
@@ -96,11 +97,16 @@ class _Pass:
     """A forward pass in which the tensors at `paths` require gradients.
 
     Attributes:
+        changed_by_forward: Each input that it wrote to, and should not have.
         kept: By name, what its backward must leave alone, since others may still read it.
     """
 
     def __init__(
-        self, run: Callable[[Arguments], Results], arguments: Arguments, paths: list[str]
+        self,
+        subject: Subject,
+        run: Callable[[Arguments], Results],
+        arguments: Arguments,
+        paths: list[str],
     ) -> None:
         tensors, saved = tensors_of(arguments), list[Tensor]()
         self._leaves = {path: tensors[path].requires_grad_() for path in paths}
@@ -114,7 +120,12 @@ class _Pass:
             for path, leaf in self._leaves.items():
                 strides = leaf.contiguous().stride() if 0 in leaf.stride() else leaf.stride()
                 tensors[path] = leaf.new_empty_strided(leaf.shape, strides).copy_(leaf)
-            results = tensors_of(run(replaced(arguments, tensors)))
+            arguments = replaced(arguments, tensors)
+            with torch.no_grad():
+                snapshot = snapshot_of(subject, arguments)
+            results = tensors_of(run(arguments))
+        with torch.no_grad():
+            self.changed_by_forward = list(snapshot.changes())
         self._outputs = {name: each for name, each in results.items() if each.requires_grad}
         self.kept = {name: each.detach() for name, each in (tensors | results).items()}
         self.kept |= {f"saved_tensors[{number}]": each for number, each in enumerate(saved)}
@@ -171,10 +182,12 @@ def _compare(
     if got is None:
         if wanted is None or not wanted.any():
             return
-        if trial.subject.op is None:  # A plain function does not promise to be its reference.
-            trial.observed.notes.add(f"its backward gives {path} no gradient")
-            return
-        raise Failed(Fault(Kind.WRONG_GRADIENT, f"{name} is None, and the reference's is not zero"))
+        message = f"{name} is None, and the reference's is not zero"
+        if trial.subject.op is not None or path in trial.maker.differentiated:
+            raise Failed(Fault(Kind.WRONG_GRADIENT, message))
+        # It may be a table that is never trained.
+        trial.observed.hazards.append(Fault(Kind.MISSING_GRADIENT, message, path))
+        return
     wanted = torch.zeros_like(got) if wanted is None else wanted
     fault = mismatch({name: got}, {name: wanted}, "the reference") or roughly(
         name, got, wanted, Criteria(judged={name: wanted.isfinite()}), least_error

@@ -47,6 +47,10 @@ _CAUSED_BY_SAMPLING = (EmulatorKind.HANG, EmulatorKind.ASSERTION)
 _NOT_FOLLOWED = "could not be followed to its end at a real size"
 
 
+class _Refused(NotRun):
+    """The launcher raised for a huge call."""
+
+
 def check_overflow(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
     growth = _Growth(trial, case)
     steps = growth.steps_to_overflow()
@@ -64,11 +68,14 @@ def _look_for_faults(
     trial: Trial, growth: "_Growth", steps: int, fewer_steps: int, is_past_int32: bool
 ) -> None:
     """A call of `fewer_steps` has the same stand-ins. If it passes, they are not to blame."""
-    values = growth.call(steps, MOST_COMPUTED)
-    trial.observed.arguments = describe(values)
-    found = _fault_in(trial, values, MOST_COMPUTED)
+    try:
+        found = _fault_in(trial, growth.call(steps, MOST_COMPUTED), MOST_COMPUTED)
+    except _Refused:
+        growth.has_offsets_from_zero = True
+        found = _fault_in(trial, growth.call(steps, MOST_COMPUTED), MOST_COMPUTED)
     if found is None:
         return
+    trial.observed.arguments = describe(growth.call(steps, MOST_COMPUTED))
     fault, may_follow_from_values = found
     if fault.kind == EmulatorKind.OFFSET_OVERFLOW:
         raise Failed(replace(from_kernel_fault(fault), is_past_int32=True))
@@ -107,15 +114,21 @@ def _fault_in(
         # Most errors may come from the zeros that stand in for its values. These cannot.
         if isinstance(error, NameError) or is_compile_error(error) or is_out_of_resources(error):
             raise target.explained(error) from None
-        raise NotRun(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
+        raise _Refused(f"{_NOT_FOLLOWED} ({in_a_line(error):.120})") from None
     return None
 
 
 class _Growth:
-    """How a call grows with one size, from two small calls."""
+    """How a call grows with one size, from two small calls.
+
+    Attributes:
+        has_offsets_from_zero: Whether the first segment takes all the growth. Otherwise every
+            segment moves to the far end, which is less work but not quite a valid call.
+    """
 
     def __init__(self, trial: Trial, case: Case) -> None:
         assert case.along is not None
+        self.has_offsets_from_zero = False
         if not trial.target.has_launched:
             raise Invalid("it launches no Triton kernel")
         per_unit = trial.observed.elements / max(case.size(case.along), 1)
@@ -178,6 +191,8 @@ class _Growth:
             if is_same or (not tensor.is_floating_point() and math.prod(shape) <= most_computed):
                 values = copy_of(tensor) if is_same else tiled(tensor, shape)
                 tensors[path] = _moved_to_the_end(path, values, self._roles, self._first, extents)
+                if self.has_offsets_from_zero and self._holds_starts(path):
+                    tensors[path][0] = 0
                 continue
             try:
                 tensors[path] = untouched(
@@ -191,6 +206,10 @@ class _Growth:
             if dim is None and name and name not in self._roles.maxima
         }
         return replaced(self._arguments, tensors) | scalars
+
+    def _holds_starts(self, path: str) -> bool:
+        forms = [group.forms.get(path) for group in self._roles.segments]
+        return Form.OFFSETS in forms or Form.STARTS in forms
 
 
 def _with_results(trial: Trial, case: Case) -> tuple[Arguments, Results]:

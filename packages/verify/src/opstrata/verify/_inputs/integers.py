@@ -160,7 +160,7 @@ def _swap_in(values: Tensor, row: int, value: int, may_repeat: bool) -> None:
 def _padded(values: Tensor, role: Range, top: int | None, kind: str) -> Tensor:
     """The padding is the one that the values have, or else -1."""
     padding = min(int(values.min()), -1)
-    if role.is_length or (top is None and values.min() >= 0):
+    if role.is_length or (top is None and not role.has_hidden_limit and values.min() >= 0):
         return values
     if kind == "all-padding":
         return torch.full_like(values, padding)

@@ -16,12 +16,12 @@ from opstrata.harness.nesting import (
     replaced,
     tensors_of,
 )
-from opstrata.harness.tensors import copy_of, is_number_type, with_nan
+from opstrata.harness.tensors import copy_of, exact_copies_of, is_number_type, with_nan
 from opstrata.signatures import FormatSignature, InputGenerator
 from opstrata.verify._assumptions import Assumptions
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import ALL, Case
-from opstrata.verify._inputs.example import ExampleInputs
+from opstrata.verify._inputs.example import ExampleInputs, Structure
 from opstrata.verify._inputs.integers import INTEGER_KINDS, with_hard_integers, with_stale_indices
 from opstrata.verify._inputs.layouts import is_permitted, needs_packing, suits
 from opstrata.verify._inputs.numbers import NUMBER_KINDS, with_hard_numbers
@@ -41,7 +41,11 @@ class CallMaker:
         signature: The format to make, if the kernel names formats.
         seed: For the random values.
         assumptions: What every call must meet.
-        example: The user's, if there is one, just as it lies in memory but on the CPU.
+        example: The user's, if there is one.
+
+    Attributes:
+        example: That call, just as it lies in memory but on the CPU.
+        differentiated: The paths of its tensors that require gradients.
     """
 
     def __init__(
@@ -54,7 +58,8 @@ class CallMaker:
         assumptions: Assumptions,
         example: Arguments | None = None,
     ) -> None:
-        self.example = example
+        self.example = None if example is None else exact_copies_of(example, "cpu")
+        self.differentiated = [p for p, t in tensors_of(example or {}).items() if t.requires_grad]
         # Its object may keep the strides of such a tensor, which must therefore stay.
         self._held_by_objects = held_by_objects(example or {})
         self.subject, self.shapes, self.seed, self.assumptions = subject, shapes, seed, assumptions
@@ -82,6 +87,10 @@ class CallMaker:
         shape = {**self.shapes[case.shape], **dict(case.sizes)}
         generated = self.subject.bind(self._make_generator(case.draw).generate(**shape))
         arguments = self.subject.bind({**self._in_format(generated), **dict(case.options)})
+        for name, value in case.options:
+            is_size = name in self._structure.scalars and type(value) is int
+            if is_size and value > generated[name]:
+                raise Invalid(f"{name} cannot be over the size {generated[name]}")
         for name, kind in case.values:
             if kind == STALE:
                 arguments = self._with_stale(case, arguments, name)
@@ -138,10 +147,13 @@ class CallMaker:
 
     def guesses(self) -> list[str]:
         """What an example left open, in words."""
+        return list(self._structure.guesses())
+
+    @property
+    def _structure(self) -> Structure:
+        """What was read from the example. It is empty for a generator."""
         return (
-            list(self.generator.structure.guesses())
-            if isinstance(self.generator, ExampleInputs)
-            else []
+            self.generator.structure if isinstance(self.generator, ExampleInputs) else Structure()
         )
 
     def is_fixed(self, path: str) -> bool:
@@ -149,10 +161,7 @@ class CallMaker:
 
     def read_floats(self, arguments: Arguments) -> list[str]:
         """The float tensors, less those that are only there to be written."""
-        outputs = (
-            self.generator.structure.outputs if isinstance(self.generator, ExampleInputs) else ()
-        )
-        tensors = tensors_of(arguments)
+        tensors, outputs = tensors_of(arguments), self._structure.outputs
         return [p for p, t in tensors.items() if is_number_type(t.dtype) and p not in outputs]
 
     def changeable(self, arguments: Arguments) -> list[str]:

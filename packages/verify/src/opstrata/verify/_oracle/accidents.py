@@ -40,6 +40,8 @@ class Accidents(_torch.DispatchMode):
         matched: Each such dimension that was as large as the result's.
         overwrites: Whether one op wrote to an element twice, so that its order decides.
         accumulates: Whether an op added into elements that an index picks.
+        divides_by_zero: Whether anything was divided by the plain number 0.
+        cuts: Where each slice ended, and how long each part of a split was.
         shifts_too_far: Whether bits were shifted by less than none, or by more than there are.
     """
 
@@ -51,6 +53,8 @@ class Accidents(_torch.DispatchMode):
         self.matched: set[Hashable] = set()
         self.overwrites = False
         self.accumulates = False
+        self.divides_by_zero = False
+        self.cuts: set[int] = set()
         self.shifts_too_far = False
         self._redirects = redirects
         self._ops = 0
@@ -67,6 +71,11 @@ class Accidents(_torch.DispatchMode):
         elif name in ("select", "slice"):
             if any(isinstance(each, int) and each < 0 for each in args[2:4]):
                 self.wrapped_numbers.add(_place_in_reference())
+            self.cuts.update(args[3:4])
+        elif name == "split_with_sizes":
+            self.cuts.update(args[1])
+        elif name == "div" and not isinstance(args[1], Tensor):
+            self.divides_by_zero |= args[1] == 0
         elif name in _SHIFTS and isinstance(args[1], Tensor):
             width = 8 * torch.result_type(*args[:2]).itemsize
             self.shifts_too_far |= bool(((args[1] < 0) | (args[1] >= width)).any())

@@ -10,6 +10,7 @@ from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.roles import extents_of
+from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._planning import options
 from opstrata.verify._planning.sizes import MAX_ELEMENTS, SMALL, Sizes
 
@@ -148,13 +149,26 @@ class Baseline:
                     continue
             for home in (self.base, self.aligned, *self.small):
                 if self.sizes.elements(home.opting(**{name: value})):
+                    if value == 0 and self._divides_by_zero(home, name, value):
+                        break
                     yield home, value
                     break
 
+    def _divides_by_zero(self, home: Case, name: str, value: Any) -> bool:
+        """Then a kernel may take 0 to mean "none", as is usual for a cap."""
+        before, after = Accidents(), Accidents()
+        watched_results(self.maker.subject, self.maker.make(home), before)
+        watched_results(self.maker.subject, self.maker.make(home.opting(**{name: value})), after)
+        return after.divides_by_zero and not before.divides_by_zero
+
     def _matters(self, name: str, home: Case, value: Any) -> bool:
-        """Whether the reference's results change. A cap or a clamp shows only at large values."""
+        """Whether the reference's results change.
+
+        A cap or a clamp shows only at large values, and an `argmax` may move in few rows.
+        """
         signed = self.maker.signed(self.arguments)[:1]
-        for case in (home, *(home.holding(path, "large") for path in signed)):
+        large = [home.holding(path, "large") for path in signed]
+        for case in (home, *large, self.with_tokens(home, 129).but(draw=1)):
             if not self._gives(self.sizes.results(case), case.opting(**{name: value})):
                 return True
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.signatures import InputGenerator
+from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._signature import signature_of
 from opstrata.verify._subject import Subject
 
@@ -19,6 +20,7 @@ NONSENSE = "no-such-choice"
 # A reference may pass a string on to torch, and so never spell its choices.
 _ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "softplus", "mish")
 _TORCH_WORDS = ("none", "tanh", "mean", "sum")
+_LARGEST_EPSILON = 1e-3
 _WORD = r"[\w-]{1,24}"
 
 
@@ -32,6 +34,8 @@ def candidates(
         value = arguments[name]
         if name in declared:
             values = list(declared[name])
+        elif type(value) is int and value in sizes and _cuts_at(subject, arguments, name):
+            values = [value // 2, value // 4]  # It is a whole size only in this call.
         elif name in generator.fixed_arguments():
             continue
         elif parameter.default is parameter.empty and type(value) is int and value in sizes:
@@ -40,12 +44,28 @@ def candidates(
             values = [
                 v for kind in _types(parameter, value) for v in _guesses(subject, kind, value)
             ]
+            is_optional = None in values or parameter.default is None
+            if type(value) is float and abs(value) >= _LARGEST_EPSILON and not is_optional:
+                values.insert(2, 0.0)  # In an optional number a kernel may take 0 for None.
             if parameter.default is not parameter.empty:
                 values.append(parameter.default)
         others = [each for each in values if isinstance(value, Tensor) or each != value]
         if others:
             found[name] = list({repr(each): each for each in others}.values())
     return found
+
+
+def _cuts_at(subject: Subject, arguments: Arguments, name: str) -> bool:
+    """Whether the reference takes only so much of a dimension, as it does of a head to rotate."""
+    if subject.op is not None:  # Its generator says which are sizes.
+        return False
+    half, accidents = arguments[name] // 2, Accidents()
+    usual = watched_results(subject, arguments)
+    cut = watched_results(subject, {**arguments, name: half}, accidents)
+    if usual is None or cut is None or half not in accidents.cuts:
+        return False
+    shapes = [[each.shape for each in tensors_of(results).values()] for results in (usual, cut)]
+    return shapes[0] == shapes[1]
 
 
 def optional_tensors(subject: Subject) -> list[str]:
@@ -116,7 +136,7 @@ def _floats_near(value: float | None) -> list[float]:
         return [1.5, 30.0]
     if value == 0:
         return [1.0, 2.5, 0.37]
-    if abs(value) < 1e-3:  # An epsilon shows only when it is large.
+    if abs(value) < _LARGEST_EPSILON:  # An epsilon shows only when it is large.
         return [value * 128, 0.37]
     return [value * 0.37, value * 2.5, value / 16]
 

@@ -76,7 +76,7 @@ class Series:
             yield note(self._number, f"{NOT_TRIED}{listed(absent)}, which no call gives")
         if baseline.unvaried:
             names = listed(dict.fromkeys(baseline.unvaried))
-            yield note(self._number, f"{names} stayed as given: the reference ignores other values")
+            yield note(self._number, f"{NOT_TRIED}another {names}, which the reference ignores")
 
     def _run_each(self, cases: Sequence[Case], baseline: Baseline) -> Iterator[Event]:
         too_large: dict[str, int] = {}

@@ -17,7 +17,6 @@ from opstrata.harness.tensors import (
     bits,
     copies_of,
     copy_of,
-    exact_copies_of,
     is_number_type,
 )
 from opstrata.signatures import InputGenerator
@@ -59,7 +58,7 @@ class Setup:
             variant.signature,
             job.seed,
             job.assumptions,
-            None if job.example is None else exact_copies_of(job.example, "cpu"),
+            job.example,
         )
 
     def target(self, variant: Variant, kernel_threads: int) -> Target:
