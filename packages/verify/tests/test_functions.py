@@ -189,7 +189,7 @@ def test_an_option_is_varied_only_if_the_reference_heeds_it():
 
     report = verify(scaled, example=randn(4, 8), reference=reference)
     assert "+factor=5.0" in report.failures[0].case
-    assert "block stayed as given" in str(report)
+    assert "not tried: another block" in str(report)
 
 
 def test_a_dict_example_suits_a_reference_with_other_names():

@@ -91,6 +91,8 @@ def decode_kernel(
 @variants(
     decode,
     correct=["probabilities_rounded", "query_scaled_first"],
+    # Larger blocks do not fit in shared memory.
+    when=lambda q, k, *others: q.shape[1] <= 128 * k.shape[2] and q.shape[2] <= 128,
     heads_interleaved="wrong values",
     window_too_long="wrong values",
     pages_in_order="wrong values",

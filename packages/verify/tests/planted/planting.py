@@ -21,12 +21,12 @@ def inputs(op, *shapes):
     return decorate
 
 
-def variants(op, *, correct=(), platform=GPU, **bugs):
+def variants(op, *, correct=(), platform=GPU, when=None, **bugs):
     """Register `launcher(variant, *arguments)` under each name. A bug's value is "kind[@dtype]"."""
 
     def decorate(launcher):
         for name in (*correct, *bugs):
-            op.kernel(name, platform=platform)(functools.partial(launcher, name))
+            op.kernel(name, platform=platform, when=when)(functools.partial(launcher, name))
         CORRECT.extend((op.name, name) for name in correct)
         for name, expected in bugs.items():
             kinds, _, dtype = expected.partition("@")

@@ -54,6 +54,8 @@ def explained(error: Exception, has_no_gpu: bool) -> Exception:
         return NotRun("needs too large a block")
     place = place_of(error)
     message = f"{_triton.compile_error_text(error):.500}" + (f" ({place})" if place else "")
+    if _triton.is_out_of_resources(error):
+        return Failed(Fault(Kind.LAUNCH_LIMIT, message, place))
     if isinstance(error, HostPointer):
         return Failed(Fault(Kind.WRONG_DEVICE, message, place))
     return Failed(Fault(Kind.ERROR, message, place, raised=_origin(error)))

@@ -11,6 +11,8 @@ from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.integers import is_sorted
 from opstrata.verify._inputs.roles import IntegerRoles
 from opstrata.verify._oracle.accidents import is_meant, watched_results
+from opstrata.verify._oracle.positions import bounds_positions
+from opstrata.verify._oracle.rough import agree
 from opstrata.verify._subject import Subject
 
 EXTREMES = ("largest", "smallest")
@@ -57,6 +59,12 @@ def with_hard_numbers(
         raise Invalid(f"the reference does not take {kind} in {path} on purpose")
     if are_identical(usual, results):
         raise Invalid(f"the reference ignores {path}")
+    if bounds_positions(subject, arguments, tensor):
+        raise Invalid(f"{path} holds lengths or positions")
+    if kind in EXTREMES and tensor.dtype in _WIDE:
+        nudged = watched_results(subject, replaced(arguments, {path: values - (values >> 21)}))
+        if not _floats_agree(results, nudged):  # As for the cosine of a position.
+            raise Invalid(f"with {kind} in {path}, the reference's floats are only noise")
     widened = watched_results(subject, replaced(arguments, {path: values.long()}))
     if widened is not None and not _hold_the_same_numbers(results, widened):
         raise Invalid(f"the reference itself overflows with {kind} in {path}")
@@ -73,6 +81,11 @@ def _hard(tensor: Tensor, kind: str) -> Tensor:
     else:
         hard = (largest - values.abs() % (largest // 2)) * (1 if kind == "largest" else -1)
     return hard.sort().values if is_sorted(tensor) else hard
+
+
+def _floats_agree(first: Results, second: Results | None) -> bool:
+    floats = {name: t for name, t in tensors_of(first).items() if t.is_floating_point()}
+    return second is None or all(agree(second[name], each) for name, each in floats.items())
 
 
 def _hold_the_same_numbers(first: Results, second: Results) -> bool:

@@ -20,6 +20,7 @@ GAIN = 4.0
 HOPPER_FP8_ERROR = 2.0**-12
 TF32_ERROR = 2.0**-10  # Ten fraction bits, and the rest cut off.
 _CUT_PER_PRODUCT = 2.0**-24 / 16  # Half an ulp of float32 on average, for each 16 products.
+_PAST_FRACTIONS = 512.0  # The noise in a score of 2^29.
 _POOL = 2**19
 
 
@@ -75,8 +76,8 @@ class RoundingNoise:
         elif step.name in aten.BY_LOG_SUM:
             swing = _finite(operands[0]).abs() * 4 * unit(torch.float32) * GAIN
             if step.name != "_log_softmax":
-                # At worst the sum's whole logarithm is lost, and that is 0 for a certain choice.
-                swing = swing.minimum(2.0**-6 - _finite(value.log())) * value
+                # Past all fractions the sum's logarithm is lost whole, and a sure choice has none.
+                swing = swing.where(swing < _PAST_FRACTIONS, -_finite(value.log())) * value
             noisy += swing * self._draw(value)
         elif step.name in aten.MATRIX_PRODUCTS and slot.dtype != torch.float64:
             # Tensor cores cut their running sums, however much those cancel in the end.

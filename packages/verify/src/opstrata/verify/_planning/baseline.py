@@ -10,7 +10,7 @@ from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import Case
 from opstrata.verify._inputs.maker import CallMaker
 from opstrata.verify._inputs.roles import extents_of
-from opstrata.verify._oracle.accidents import Accidents, watched_results
+from opstrata.verify._oracle.accidents import Accidents, is_meant, watched_results
 from opstrata.verify._planning import options
 from opstrata.verify._planning.sizes import MAX_ELEMENTS, SMALL, Sizes
 
@@ -149,17 +149,17 @@ class Baseline:
                     continue
             for home in (self.base, self.aligned, *self.small):
                 if self.sizes.elements(home.opting(**{name: value})):
-                    if value == 0 and self._divides_by_zero(home, name, value):
+                    if type(value) is float and not value and self._breaks_down(home, name):
                         break
                     yield home, value
                     break
 
-    def _divides_by_zero(self, home: Case, name: str, value: Any) -> bool:
-        """Then a kernel may take 0 to mean "none", as is usual for a cap."""
-        before, after = Accidents(), Accidents()
-        watched_results(self.maker.subject, self.maker.make(home), before)
-        watched_results(self.maker.subject, self.maker.make(home.opting(**{name: value})), after)
-        return after.divides_by_zero and not before.divides_by_zero
+    def _breaks_down(self, home: Case, name: str) -> bool:
+        """Whether with 0.0 the reference divides by zero or gives NaN, as for a cap or a base."""
+        subject, arguments, accidents = self.maker.subject, self.maker.make(home), Accidents()
+        zero = {**arguments, name: 0.0}
+        watched_results(subject, zero, accidents)
+        return accidents.divides_by_zero or not is_meant(subject, arguments, zero, False)
 
     def _matters(self, name: str, home: Case, value: Any) -> bool:
         """Whether the reference's results change.
