@@ -180,16 +180,16 @@ def test_broadcasting_by_accident_makes_no_call_valid():
 
 
 def test_an_option_is_varied_only_if_the_reference_heeds_it():
-    def scaled(x, factor=2.0, block=64):
-        assert block == 64
+    def scaled(x, factor=2.0, level=64):
+        assert level == 64
         return x * min(factor, 3.0)
 
-    def reference(x, factor=2.0, block=64):
+    def reference(x, factor=2.0, level=64):
         return x * factor
 
     report = verify(scaled, example=randn(4, 8), reference=reference)
     assert "+factor=5.0" in report.failures[0].case
-    assert "not tried: another block" in str(report)
+    assert "not tried: another level" in str(report)
 
 
 def test_a_dict_example_suits_a_reference_with_other_names():

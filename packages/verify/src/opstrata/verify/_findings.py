@@ -62,6 +62,7 @@ class Kind(enum.Enum):
     HOST_SYNC = "host sync"
     RECOMPILATION = "recompilation"
     TF32 = "tf32"
+    UNCHECKED_SHAPE = "unchecked shape"
     MISSING_GRADIENT = "missing gradient"
     FLOAT64_ARGUMENT = "float64 argument"
     BATCH_VARIANCE = "batch variance"

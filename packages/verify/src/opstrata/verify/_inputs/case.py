@@ -61,7 +61,7 @@ class Case:
         config: Which of an autotuner's configs runs, from 1. With 0 the sizes pick one.
         grown: The key of the size that makes this case costly, if one does.
         is_worth_preparing: Whether a kernel's slow `prepare` should be called for it.
-        is_tentative: Whether it counts only if the kernel is right without its layouts.
+        is_tentative: Whether the kernel may not be meant for it. Then being wrong is a hazard.
     """
 
     sizes: Pairs = ()

@@ -116,19 +116,23 @@ class ExampleInputs(InputGenerator):
 
     def _extents_for(self, given: Mapping[str, int]) -> dict[Extent, int]:
         structure = self.structure
-        for key, size in given.items():
+        # A dimension that follows another's key can also be set apart, by its own name.
+        followers = {key_of(e): e for e, key in structure.keys.items() if key_of(e) != key}
+        for name, size in given.items():
+            key = structure.keys[followers[name]] if name in followers else name
             if key not in structure.sizes and size != self._own_sizes.get(key):
                 others = ", ".join(structure.shape) or "none"
                 raise TypeError(f"the example has no size {key} that can change; it has {others}")
             if not structure.least.get(key, 0) <= size <= structure.most.get(key, size):
-                raise ValueError(f"{key} cannot be {size} in a call like the example")
+                raise ValueError(f"{name} cannot be {size} in a call like the example")
+        apart = {followers[name]: size for name, size in given.items() if name in followers}
         sizes = {**structure.sizes, **given}
         extents = self._extents_at(sizes, given)
         for path, role in structure.roles.ranges.items():
             if not role.may_repeat:
                 count = math.prod(extents[path, dim] for dim in range(self._tensors[path].ndim))
                 sizes |= self._room_for(count, role, extents)
-        return self._extents_at(sizes, given)
+        return self._extents_at(sizes, given) | apart
 
     def _extents_at(self, sizes: Mapping[str, int], given: Collection[str]) -> dict[Extent, int]:
         structure = self.structure

@@ -21,7 +21,7 @@ from opstrata.signatures import FormatSignature, InputGenerator
 from opstrata.verify._assumptions import Assumptions
 from opstrata.verify._findings import Invalid
 from opstrata.verify._inputs.case import ALL, Case
-from opstrata.verify._inputs.example import ExampleInputs, Structure
+from opstrata.verify._inputs.example import ExampleInputs, Structure, key_of
 from opstrata.verify._inputs.integers import INTEGER_KINDS, with_hard_integers, with_stale_indices
 from opstrata.verify._inputs.layouts import is_permitted, needs_packing, suits
 from opstrata.verify._inputs.numbers import NUMBER_KINDS, with_hard_numbers
@@ -144,6 +144,10 @@ class CallMaker:
             if tensor.numel() and first.setdefault(view, path) != path:
                 twins[path] = first[view]
         return twins
+
+    def dimensions_of(self, key: str) -> list[str]:
+        """What a case calls each of the example's dimensions that change with this key."""
+        return [key_of(extent) for extent, own in self._structure.keys.items() if own == key]
 
     def guesses(self) -> list[str]:
         """What an example left open, in words."""

@@ -134,7 +134,11 @@ class Baseline:
         ).items():
             pairs = list(self._valid_values(name, values))
             if pairs and subject.op is None and not any(self._matters(name, *p) for p in pairs):
-                self.unvaried.append(name)  # It may mean something that the reference leaves out.
+                if options.is_launch_setting(name, self.arguments):
+                    value = self.arguments[name]
+                    found[name] = [(self.base, each) for each in (2 * value, value // 2 or 4)]
+                else:  # It may mean something that the reference leaves out.
+                    self.unvaried.append(name)
             elif pairs:
                 found[name] = pairs
         return found

@@ -1,6 +1,7 @@
 """Values to try for the arguments that are not tensors. The reference says which are valid."""
 
 import inspect
+import math
 import re
 import types
 import typing
@@ -21,6 +22,7 @@ NONSENSE = "no-such-choice"
 _ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "softplus", "mish")
 _TORCH_WORDS = ("none", "tanh", "mean", "sum")
 _LARGEST_EPSILON = 1e-3
+_LAUNCH_SETTING = re.compile("block|chunk|tile|split|warps|stages", re.IGNORECASE)
 _WORD = r"[\w-]{1,24}"
 
 
@@ -66,6 +68,18 @@ def _cuts_at(subject: Subject, arguments: Arguments, name: str) -> bool:
         return False
     shapes = [[each.shape for each in tensors_of(results).values()] for results in (usual, cut)]
     return shapes[0] == shapes[1]
+
+
+def is_launch_setting(name: str, arguments: Arguments) -> bool:
+    """Whether it only says how the work is cut up, so that no result may depend on it.
+
+    One that is a size, or the ratio of two, may say how the data are, as a page's size does.
+    """
+    value = arguments[name]
+    if type(value) is not int or value < 1 or not _LAUNCH_SETTING.search(name):
+        return False
+    sizes = {size for tensor in tensors_of(arguments).values() for size in tensor.shape}
+    return value == 1 or not any(n == value or math.ceil(n / value) in sizes - {1} for n in sizes)
 
 
 def optional_tensors(subject: Subject) -> list[str]:

@@ -58,7 +58,7 @@ class Planner:
         values += [*contents.integers(base), *contents.numbers(base), *contents.draws()]
         values += contents.low_scores(base)
         others = [*self._options(), *self._layouts(), *self._ranks(), *self._size_sweep()]
-        others += [*self._grown(), *self._mixtures()]
+        others += [*self._grown(), *self._mixtures(), *self._sizes_apart()]
         # Values meet each dtype's own limits. The rest is much alike from one dtype to the next.
         if self._turn >= _PLAIN_DTYPES:
             values, others = values[self._turn % 3 :: 3], others[self._turn % 6 :: 6]
@@ -161,14 +161,27 @@ class Planner:
         if not flat or not split:
             return False
         for rows, stack in zip(flat.values(), split.values(), strict=False):
-            if not isinstance(rows, Tensor) or rows.ndim < 1 or stack.ndim != rows.ndim + 1:
+            if not isinstance(rows, Tensor):
                 return False
-            merged = stack.flatten(0, 1).double()
+            # One that is summed over the rows keeps its shape.
+            merged = (stack.flatten(0, 1) if stack.ndim > max(rows.ndim, 1) else stack).double()
             if merged.shape != rows.shape:
                 return False
             if not torch.allclose(merged, rows.double(), 0.02, 0.02, equal_nan=True):
                 return False
         return True
+
+    def _sizes_apart(self) -> Iterator[Case]:
+        """Sizes that are equal in the example and need not be, as q's and k's heads."""
+        if self._subject.reference is None or self._maker.assumptions.conditions:
+            return
+        for key, size in self._base.sizes:
+            others = self._maker.dimensions_of(key)[1:]
+            groups = [others[start:] for start in range(len(others))] + [[each] for each in others]
+            for group, other_size in itertools.product(groups[:8], (size // 2, 2 * size)):
+                apart = self._base.resized(**dict.fromkeys(group, other_size))
+                if other_size > 1 and self._sizes.is_served(apart):
+                    yield apart.but(is_tentative=True)
 
     def _size_sweep(self) -> Iterator[Case]:
         sizes, with_tokens, seen = self._sizes, self._baseline.with_tokens, set()

@@ -7,7 +7,7 @@ from opstrata.harness.nesting import Arguments
 from opstrata.harness.text import listed
 from opstrata.verify._assumptions import Premise
 from opstrata.verify._checks.trial import Trial
-from opstrata.verify._findings import NOT_TRIED, Kind, TooLarge
+from opstrata.verify._findings import NOT_TRIED, Fault, Kind, TooLarge
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._planning.baseline import Baseline
 from opstrata.verify._planning.planner import Planner
@@ -70,7 +70,7 @@ class Series:
                 yield from self._run(baseline.base.but(config=config))
         yield from self._shrink_each_kind()
         self._attempts.require_health()
-        if any(event.fault and not event.assumptions for event in self._done.values()):
+        if self._has_bugs():
             yield from (note(self._number, guess) for guess in self._maker.guesses())
         if absent := baseline.absent_tensors():
             yield note(self._number, f"{NOT_TRIED}{listed(absent)}, which no call gives")
@@ -99,10 +99,23 @@ class Series:
                     yield from self._run(suspect)
 
     def _is_meant(self, case: Case) -> Generator[Event, None, bool]:
-        """Only the emulator makes it safe to find out by trying."""
-        if not self._target.is_emulated:
+        """Whether it is right for such a shape. Only the emulator makes it safe to try."""
+        plain = self._in_format(case).but(layouts=())
+        if not self._target.is_emulated or self._has_bugs():
             return False
-        return (yield from self._passes(self._in_format(case).but(layouts=())))
+        if (yield from self._passes(plain)):
+            return True
+        event = self._aside.get(str(plain))
+        if event is not None and event.fault is not None and event.fault.raised is None:
+            message = f"it does not refuse this shape, which the reference takes: {event.fault}"
+            hazard = Fault(Kind.UNCHECKED_SHAPE, f"at {plain}, {message}")
+            event = replace(event, fault=None, skip_reason="it is not meant", counts=False)
+            del self._aside[str(plain)]
+            yield self._record(replace(event, hazards=(hazard,)))
+        return False
+
+    def _has_bugs(self) -> bool:
+        return any(event.fault and not event.assumptions for event in self._done.values())
 
     def _tiled_cases(self, baseline: Baseline, turn: int) -> list[Case]:
         runs = [
