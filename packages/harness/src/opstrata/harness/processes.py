@@ -46,8 +46,9 @@ def ending_of(status: int | None) -> str:
 
 
 def queued_seconds(pid: int) -> float:
-    """How long the process's first thread has been ready to run, with no core. 0 if not known."""
-    try:
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
-    except OSError:
-        return 0.0
+    """The longest that a thread of the process has been ready to run, with no core, or else 0."""
+    waits = [0.0]
+    with contextlib.suppress(OSError):  # The process or a thread has ended.
+        for file in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+            waits.append(int(file.read_text().split()[1]) / 1e9)
+    return max(waits)

@@ -175,7 +175,7 @@ class _Growth:
             steps += math.ceil(steps / 8)
         if steps * self._step > _LARGEST_SIZE:
             raise Invalid("no real call is so large")
-        return steps
+        return steps | 1  # An odd count leaves a last block that is not full, if any can.
 
     def steps_below_overflow(self, steps: int) -> int:
         while steps > 1 and max(self._elements(steps).values()) > _WELL_BELOW:

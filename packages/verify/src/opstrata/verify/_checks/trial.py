@@ -15,6 +15,7 @@ from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.contract import breaches
 from opstrata.verify._checks.errors import from_hazard, spell_place
 from opstrata.verify._checks.target import Target
+from opstrata.verify._effort import Effort, effort_in
 from opstrata.verify._findings import JUDGED_AS_RANDOM, RANDOM, Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
@@ -27,21 +28,6 @@ from opstrata.verify._oracle.rough import Expectation, RoughExpectation, expect
 _REFERENCE_OPS_IF_GROWN = 3_000
 _KEPT_EXPECTATIONS = 3
 _UNDEFINED = "a masked tl.load without other= leaves its lanes undefined"
-
-
-@dataclass(frozen=True)
-class Effort:
-    """What the emulator saw of one call's launches.
-
-    Attributes:
-        work: In lanes, which count the same whether or not they are masked.
-        block_sizes: Each size that a dimension of a kernel's tensors has.
-        has_dots: Whether a kernel has a `tl.dot`.
-    """
-
-    work: int
-    block_sizes: frozenset[int]
-    has_dots: bool
 
 
 @dataclass
@@ -163,7 +149,7 @@ class Trial:
             if (session := self.target.session) is not None:
                 self.observed.hazards += map(from_hazard, session.gpu.hazards)
                 self.observed.hazards += self._tf32_dots(call.arguments, session.runs)
-                self.observed.effort = self.observed.effort or _effort_in(session)
+                self.observed.effort = self.observed.effort or effort_in(session)
 
     def run_aside(self, case: Case, values: Arguments) -> Outcome:
         """For a check that needs a call at another size. A fault in it is left to that case."""
@@ -312,14 +298,6 @@ class Trial:
             return fault
         message = f"{fault.message}; {_UNDEFINED}, or it reads memory that it never wrote"
         return replace(fault, kind=Kind.UNDEFINED_VALUES, message=message)
-
-
-def _effort_in(session: _emulator.Session) -> Effort | None:
-    kernels = {run.kernel for run in session.runs}
-    if not kernels:
-        return None
-    sizes = frozenset(size for kernel in kernels for size in kernel.block_sizes)
-    return Effort(session.work, sizes, any(kernel.has_dots for kernel in kernels))
 
 
 def _with_store(fault: Fault, outcome: Outcome) -> Fault:

@@ -8,7 +8,7 @@ from torch import Tensor
 from opstrata.harness.nesting import Arguments, replaced, tensors_of
 from opstrata.harness.tensors import are_identical, copy_of
 from opstrata.verify._findings import Invalid
-from opstrata.verify._inputs.roles import LARGE_COUNT, IntegerRoles, Range, extents_of
+from opstrata.verify._inputs.roles import IGNORE_INDEX, LARGE_COUNT, IntegerRoles, Range, extents_of
 from opstrata.verify._oracle.accidents import is_meant, watched_results
 from opstrata.verify._subject import Subject
 
@@ -26,11 +26,25 @@ def with_hard_integers(
 ) -> dict[str, Any]:
     """The call with integers of this kind in one tensor, and in those that follow from it.
 
+    Padding is -1, or if the reference refuses that, a negative argument or torch's `ignore_index`.
+
     Raises:
         Invalid: If the kind does not suit the tensor, or the reference does not take it on purpose.
     """
+    try:
+        return _with_hard_integers(subject, arguments, roles, path, kind, padding=-1)
+    except Invalid:
+        if kind not in _PADDINGS:
+            raise
+    negative = [value for value in arguments.values() if type(value) is int and value < -1]
+    return _with_hard_integers(subject, arguments, roles, path, kind, [*negative, IGNORE_INDEX][0])
+
+
+def _with_hard_integers(
+    subject: Subject, arguments: Arguments, roles: IntegerRoles, path: str, kind: str, padding: int
+) -> dict[str, Any]:
     tensors = tensors_of(arguments)
-    changed = _changed_tensors(arguments, roles, path, kind)
+    changed = _changed_tensors(arguments, roles, path, kind, padding)
     if all(torch.equal(tensor, tensors[each]) for each, tensor in changed.items()):
         raise Invalid(f"{kind} leaves {path} as it is")
     try:
@@ -46,7 +60,7 @@ def with_hard_integers(
 
 
 def _changed_tensors(
-    arguments: Arguments, roles: IntegerRoles, path: str, kind: str
+    arguments: Arguments, roles: IntegerRoles, path: str, kind: str, padding: int
 ) -> dict[str, Tensor]:
     tensors = tensors_of(arguments)
     if tensors[path].dtype == torch.bool and kind in ("zero", "one"):
@@ -59,9 +73,11 @@ def _changed_tensors(
     if path not in roles.ranges:
         raise Invalid(f"{path} holds no indices, lengths or offsets that can change")
     role, tensor = roles.ranges[path], tensors[path]
-    values = _hard_range(
-        torch.atleast_1d(tensor).long(), role, role.top(extents_of(arguments)), kind
-    )
+    values, top = torch.atleast_1d(tensor).long(), role.top(extents_of(arguments))
+    if kind in _PADDINGS:
+        values = _padded(values, role, top, kind, padding)
+    else:
+        values = _hard_range(values, role, top, kind)
     return {path: copy_of(values.view(tensor.shape), like=tensor, dtype=tensor.dtype)}
 
 
@@ -117,8 +133,6 @@ def _hard_segments(lengths: Tensor, kind: str) -> Tensor:
 
 
 def _hard_range(values: Tensor, role: Range, top: int | None, kind: str) -> Tensor:
-    if kind in _PADDINGS:
-        return _padded(values, role, top, kind)
     if role.is_count:
         top = LARGE_COUNT
     if kind == "repeated":
@@ -157,9 +171,10 @@ def _swap_in(values: Tensor, row: int, value: int, may_repeat: bool) -> None:
     values[first] = value
 
 
-def _padded(values: Tensor, role: Range, top: int | None, kind: str) -> Tensor:
-    """The padding is the one that the values have, or else -1."""
-    padding = min(int(values.min()), -1)
+def _padded(values: Tensor, role: Range, top: int | None, kind: str, padding: int) -> Tensor:
+    """If the values have a padding of their own, that one is used."""
+    if values.min() < 0:
+        padding = int(values.min())
     if role.is_length or (top is None and not role.has_hidden_limit and values.min() >= 0):
         return values
     if kind == "all-padding":

@@ -16,7 +16,7 @@ from opstrata.verify._inputs.segments import Extent, Segments, find_segments
 from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._subject import Subject
 
-_LOWEST_PADDING = -100  # torch's ignore_index. Anything lower is data, such as packed weights.
+IGNORE_INDEX = -100  # torch's. Anything lower is data, such as packed weights.
 _LARGEST_LIMIT = 2**21
 LARGE_COUNT = 1100
 _MOST_COUNTS = 64  # In one tensor, for all of them to be tried so large.
@@ -95,7 +95,7 @@ def structural_integers(subject: Subject, arguments: Arguments) -> dict[str, Ten
         if tensor.dtype in (torch.int32, torch.int64)
         and tensor.numel() > 0
         and not subject.writes(path)
-        and int(tensor.min()) >= _LOWEST_PADDING
+        and int(tensor.min()) >= IGNORE_INDEX
     }
 
 

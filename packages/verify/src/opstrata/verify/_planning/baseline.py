@@ -134,7 +134,9 @@ class Baseline:
         ).items():
             pairs = list(self._valid_values(name, values))
             if pairs and subject.op is None and not any(self._matters(name, *p) for p in pairs):
-                if options.is_launch_setting(name, self.arguments):
+                if self.maker.is_fixed(name):  # A size, which the reference says may be less.
+                    found[name] = pairs
+                elif options.is_launch_setting(name, self.arguments):
                     value = self.arguments[name]
                     found[name] = [(self.base, each) for each in (2 * value, value // 2 or 4)]
                 else:  # It may mean something that the reference leaves out.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opstrata.harness.nesting import Arguments, tensors_of
+from opstrata.harness.tensors import fingerprint
 from opstrata.signatures import InputGenerator
 from opstrata.verify._oracle.accidents import Accidents, watched_results
 from opstrata.verify._signature import signature_of
@@ -36,7 +37,7 @@ def candidates(
         value = arguments[name]
         if name in declared:
             values = list(declared[name])
-        elif type(value) is int and value in sizes and _cuts_at(subject, arguments, name):
+        elif type(value) is int and value in sizes and _may_be_less(subject, arguments, name):
             values = [value // 2, value // 4]  # It is a whole size only in this call.
         elif name in generator.fixed_arguments():
             continue
@@ -57,17 +58,24 @@ def candidates(
     return found
 
 
-def _cuts_at(subject: Subject, arguments: Arguments, name: str) -> bool:
-    """Whether the reference takes only so much of a dimension, as it does of a head to rotate."""
+def _may_be_less(subject: Subject, arguments: Arguments, name: str) -> bool:
+    """For an int argument that equals a size: whether the reference takes a smaller one on purpose.
+
+    It does if it cuts a tensor there, as a head to rotate, or asserts only that it is no larger.
+    """
     if subject.op is not None:  # Its generator says which are sizes.
         return False
     half, accidents = arguments[name] // 2, Accidents()
     usual = watched_results(subject, arguments)
-    cut = watched_results(subject, {**arguments, name: half}, accidents)
-    if usual is None or cut is None or half not in accidents.cuts:
+    less = watched_results(subject, {**arguments, name: half}, accidents)
+    if usual is None or less is None or fingerprint(usual) != fingerprint(less):
         return False
-    shapes = [[each.shape for each in tensors_of(results).values()] for results in (usual, cut)]
-    return shapes[0] == shapes[1]
+    try:
+        subject.reference_results({**arguments, name: arguments[name] + 1})
+    except Exception as error:
+        if isinstance(error, AssertionError | ValueError):
+            return True
+    return half in accidents.cuts
 
 
 def is_launch_setting(name: str, arguments: Arguments) -> bool:

@@ -21,21 +21,26 @@ from opstrata.verify._inputs.maker import CallMaker
 SMALL = 60_000
 MAX_ELEMENTS = 900_000
 _TOO_LARGE = 2**40  # Stands for the size of a call for which a reference loops too long.
+_MOST_IN_A_REFERENCE = 2**25  # Elements of any one tensor that it makes.
 _MOST_TORCH_CALLS = 3_000
 
 
 class _CallLimit(TorchFunctionMode):
-    """Raises OverBudget after so many calls of torch."""
+    """Raises OverBudget after so many calls of torch. `largest` counts any result's elements."""
 
     def __init__(self, most: float) -> None:
         super().__init__()
+        self.largest = 1
         self._left = most
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._left -= 1
         if self._left < 0:
             raise OverBudget
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
 
 
 class Sizes:
@@ -45,6 +50,7 @@ class Sizes:
         self._maker, self._serves = maker, serves
         self._limits = maker.generator.size_limits()
         self._elements: dict[str, int | None] = {}
+        self._largest: dict[str, int] = {}  # The elements of the reference's largest tensor.
         self._served: set[str] = set()
         self.latest_error = ""
 
@@ -74,8 +80,9 @@ class Sizes:
         ]
         versions = list(map(_torch.version_of, kept))
         is_standard = case.sizes == self._maker.standard(case.shape).sizes
-        with _CallLimit(math.inf if is_standard else _MOST_TORCH_CALLS):
+        with _CallLimit(math.inf if is_standard else _MOST_TORCH_CALLS) as calls:
             results = subject.reference_results(arguments)
+        self._largest[str(case)] = calls.largest
         if subject.op is None and versions != list(map(_torch.version_of, kept)):
             raise Invalid("the reference then writes to other arguments than in the example")
         return results
@@ -96,6 +103,8 @@ class Sizes:
     def nearest(self, case: Case, key: str, size: int) -> Case | None:
         """The case at this size, or at the next that the reference and the kernel take."""
         valid = None
+        if not self._fits_in_memory(case, key, size):
+            return None
         for rounded in self._roundings(case, key, size):
             resized = case.resized(**{key: rounded})
             if self.elements(resized) == _TOO_LARGE:
@@ -105,6 +114,21 @@ class Sizes:
             if valid is None and self.is_valid(resized):
                 valid = resized
         return valid
+
+    def _fits_in_memory(self, case: Case, key: str, size: int) -> bool:
+        """A reference's tensors may grow with the square of a size, as attention's scores do."""
+        if size <= case.size(key) or not self.is_valid(case):
+            return True
+        room = _MOST_IN_A_REFERENCE / self._largest.get(str(case), 1)
+        growth = size / max(case.size(key), 1)
+        if growth**2 <= room or self._maker.subject.reference is None:
+            return True
+        if growth > room or room < 4:
+            return False
+        halfway = self.nearest(case, key, int(max(case.size(key), 1) * math.sqrt(room)))
+        if halfway is None or halfway.size(key) <= case.size(key):
+            return False
+        return self._fits_in_memory(halfway, key, size)
 
     def rounder(self, case: Case, key: str) -> Iterator[Case]:
         """The case at ever rounder sizes, for a kernel that refuses this one."""

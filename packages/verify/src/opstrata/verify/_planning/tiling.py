@@ -7,7 +7,7 @@ level until that size needs a second tile, and the cases that have run show each
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from opstrata.verify._checks.trial import Effort
+from opstrata.verify._effort import Effort
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._planning.baseline import Baseline
 from opstrata.verify._planning.contents import Contents

@@ -84,8 +84,12 @@ def _verdict(results: Sequence[Result]) -> Iterator[str]:
         yield RANDOM
     elif not has_reference:
         yield "it has no reference, so its values were compared only with its own"
-    notes = dict.fromkeys(text for each in results for text in each.notes)
-    yield from (text for text in notes if text == JUDGED_AS_RANDOM or text.startswith(NOT_TRIED))
+    if any(JUDGED_AS_RANDOM in each.notes for each in results):
+        yield JUDGED_AS_RANDOM
+    ran = [each for each in results if each.passed or each.failures]
+    for text in ran[0].notes if ran else ():  # Another format may have tried it.
+        if text.startswith(NOT_TRIED) and all(text in each.notes for each in ran):
+            yield text
 
 
 def _inputs_meeting(assumes: Sequence[str]) -> str:
@@ -145,6 +149,7 @@ def details(results: Sequence[Result]) -> str:
 def _notes(results: Sequence[Result]) -> Iterator[str]:
     for (op, kernel), own in by_kernel(results).items():
         notes = list(dict.fromkeys(text for each in own for text in each.notes))
+        notes = [text for text in notes if not text.startswith(NOT_TRIED)]
         not_run: dict[str, int] = {}
         for each in own:
             if not each.passed and not each.failures:

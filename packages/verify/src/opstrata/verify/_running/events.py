@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opstrata.verify._assumptions import Assumption
-from opstrata.verify._checks.trial import Effort
+from opstrata.verify._effort import Effort
 from opstrata.verify._findings import Fault
 from opstrata.verify._inputs.case import Case
 
