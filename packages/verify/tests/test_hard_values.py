@@ -30,6 +30,7 @@ def failing_cases(function, example, reference, **options):
 def test_integers_take_negative_and_extreme_values(wrong, reference, word):
     assert word in failing_cases(wrong, COUNTS, reference)
     assert not failing_cases(reference, COUNTS, reference)
+    assert not failing_cases(wrong, COUNTS, reference, assume="usual_integers:x")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,16 @@ def test_integers_take_negative_and_extreme_values(wrong, reference, word):
 )
 def test_but_none_at_which_the_reference_itself_overflows(kernel, reference):
     assert not failing_cases(kernel, COUNTS % 30, reference)
+
+
+def test_nor_any_for_which_it_would_take_gigabytes():
+    def histogram(x):
+        counts = torch.bincount(x.flatten(), minlength=128)
+        assert len(counts) < 2**28, sizes.append(len(counts))
+        return counts
+
+    sizes = []
+    assert (failing_cases(histogram, COUNTS, histogram), sizes) == ("", [])
 
 
 def test_padding_is_torchs_ignore_index_where_the_reference_refuses_minus_one():
@@ -79,6 +90,31 @@ def test_scores_go_far_below_a_finite_minus_infinity(dtype):
     example = tuple(randn(3, 10, 32, dtype=dtype))
     cases = failing_cases(lambda q, k, v: attention(q, k, v, -1e8), example, reference, quick=False)
     assert "k:trough" in cases
+
+
+@triton.jit
+def weights_kernel(q, k, out, scale, LEAST: tl.constexpr):
+    columns, keys = tl.arange(0, 32), tl.arange(0, 16)
+    scores = tl.sum(tl.load(q + columns) * tl.load(k + keys[:, None] * 32 + columns), 1) * scale
+    scores *= 1.44269504  # It is fused with the subtraction.
+    weights = tl.exp2(scores - tl.maximum(tl.max(scores), LEAST))
+    tl.store(out + keys, weights / tl.sum(weights))
+
+
+@pytest.mark.parametrize(("least", "expected"), [(-1e8, ["wrong values"]), (-math.inf, [])])
+def test_nan_there_is_a_fault_unless_a_fused_product_causes_it(least, expected):
+    def weights(q, k):
+        out = q.new_empty(16)
+        weights_kernel[(1,)](q, k, out, 0.3, least)
+        return out
+
+    report = verify(
+        weights,
+        example=(randn(32), randn(16, 32)),
+        reference=lambda q, k: (k @ q * 0.3).softmax(-1),
+        case="q:peak k:trough",
+    )
+    assert [failure.kind for failure in report.failures] == expected
 
 
 @pytest.mark.exhaustive

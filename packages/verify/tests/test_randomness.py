@@ -1,5 +1,7 @@
 """Random results are judged by their distribution and their seeding."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -88,6 +90,45 @@ def sample_reference(logits):
 )
 def test_a_sampler(sample, expected):
     assert kinds(sample, 2 * randn(64, 20), sample_reference) == expected
+
+
+def test_a_banned_token_is_never_drawn():
+    def leaking(x):
+        return sample_reference(x.nan_to_num(neginf=-1.0))
+
+    assert kinds(leaking, randn(64, 20), sample_reference, "x:-inf-suffix") == [
+        "wrong distribution"
+    ]
+
+
+@pytest.mark.parametrize(("most", "expected"), [(2**16, []), (2**12, ["wrong distribution"])])
+def test_stochastic_rounding_is_judged_in_its_last_bit(most, expected):
+    def rounded(x, most=2**16):
+        noisy = x.view(torch.int32) + torch.randint_like(x, most, dtype=torch.int32)
+        return (noisy & -(2**16)).view(torch.float32).bfloat16()
+
+    assert kinds(lambda x: rounded(x, most), randn(4, 64), lambda x: rounded(x)) == expected
+
+
+def test_two_results_must_come_from_the_same_draw():
+    def with_mask(x):
+        kept = torch.rand_like(x) > 0.5
+        return x * kept, kept
+
+    assert kinds(with_mask, randn(4, 64), with_mask) == []
+    assert kinds(lambda x: (with_mask(x)[0], with_mask(x)[1]), randn(4, 64), with_mask)
+
+
+def test_a_seed_may_be_an_attribute_and_one_with_another_name_leaves_it_unchecked():
+    example = randn(4, 64), SimpleNamespace(seed=1)
+    assert kinds(lambda x, given: dropout(x, given.seed), example, dropout_reference) == []
+    report = verify(
+        lambda x, state: dropout(x, state),
+        example=(randn(4, 64), 1),
+        reference=dropout_reference,
+        case="random",
+    )
+    assert (report.ok, report.failures) == (False, [])
 
 
 def test_a_result_that_is_not_random_is_still_judged_exactly():

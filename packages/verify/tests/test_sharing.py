@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,6 +108,20 @@ class Circular:
     scale = property(lambda self: self.layers[0].scale)
 
 
+class Table(dict):
+    keys = property(lambda self: self["keys"])
+    scale = property(lambda self: self["scale"])
+
+    def __init__(self):
+        self.update(vars(Plain()))
+
+
+class WithViews:
+    def __init__(self):
+        self.both, self.scale = torch.zeros(2, 16, 8), torch.full((8,), 2.0)
+        self.keys, self.also_scale, self.lock = self.both[1], self.scale, threading.Lock()
+
+
 def store(key, cache, sign=1, spoils_scale=False):
     cache.keys[: len(key)] = sign * key * cache.scale
     if spoils_scale:
@@ -113,13 +129,15 @@ def store(key, cache, sign=1, spoils_scale=False):
     return key + 1
 
 
-@pytest.mark.parametrize("make", [Plain, WithSlots, Module, Circular])
+@pytest.mark.parametrize("make", [Plain, WithSlots, Module, Circular, Table, WithViews])
 @pytest.mark.parametrize(
     ("bug", "kinds"),
     [({}, []), ({"sign": -1}, ["wrong values"]), ({"spoils_scale": True}, ["changed input"])],
 )
 def test_the_tensors_in_any_object_are_watched_and_copied(make, bug, kinds):
     cache = make()
+    if make is Table and kinds:  # A dict that is written is compared whole.
+        kinds = ["wrong values"]
     report = verified(
         lambda key, cache: store(key, cache, **bug),
         (randn(5, 8), cache),
@@ -127,6 +145,35 @@ def test_the_tensors_in_any_object_are_watched_and_copied(make, bug, kinds):
     )
     assert ([failure.kind for failure in report.failures], report.ok) == (kinds, not kinds)
     assert (cache.keys.abs().sum(), cache.scale.sum()) == (0, 16)
+
+
+def test_a_view_in_an_object_stays_a_view():
+    def by_the_whole(key, cache):
+        cache.both[1, : len(key)] = key * cache.also_scale
+        return key + 1
+
+    assert verified(by_the_whole, (randn(5, 8), WithViews()), store).ok
+
+
+@pytest.mark.parametrize(("step", "is_ok"), [(1, True), (2, False)])
+def test_an_objects_other_state_is_copied_and_compared_where_the_reference_changes_it(step, is_ok):
+    class Counting(Plain):
+        def __init__(self):
+            super().__init__()
+            self.state, self.write = SimpleNamespace(length=3, launches=0), self.append
+
+        def append(self, key, step):
+            self.keys[self.state.length] = key.sum(0)
+            self.state.length += step
+
+    def launcher(key, cache):
+        cache.state.launches += 1
+        cache.write(key, step)
+
+    cache = Counting()
+    report = verified(launcher, (randn(5, 8), cache), lambda key, cache: cache.append(key, 1))
+    assert (report.ok, vars(cache.state)) == (is_ok, {"length": 3, "launches": 0}), report
+    assert not cache.keys.any()
 
 
 def test_an_object_keeps_the_sizes_and_the_strides_that_it_may_have_noted():
@@ -142,8 +189,8 @@ def test_an_object_keeps_the_sizes_and_the_strides_that_it_may_have_noted():
 
 def test_an_object_that_cannot_be_copied_is_refused():
     class Unique(Plain):
-        def __copy__(self):
+        def __deepcopy__(self, memo):
             raise TypeError("there is only one")
 
-    with pytest.raises(ValueError, match=r"must allow copy\.copy"):
+    with pytest.raises(ValueError, match=r"must allow copy\.deepcopy"):
         verified(store, (randn(5, 8), Unique()), store)

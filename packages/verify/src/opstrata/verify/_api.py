@@ -53,8 +53,9 @@ def verify(
             Without it a function is checked for faults, and for agreeing with itself in every
             layout. An `@op` has its own.
         assume: What the kernel may take for granted, so that no other call is made: "contiguous",
-            "column_major", "unit_stride", "aligned", "int32_offsets" or "finite", for all tensors
-            or as in "unit_stride:q,k"; or a function of the arguments that returns a bool.
+            "column_major", "unit_stride", "aligned", "int32_offsets", "finite" or
+            "usual_integers", for all tensors or as in "unit_stride:q,k"; or a function
+            of the arguments that returns a bool.
         strict: Count each hazard as a failure.
         quick: Run only a few cases of each kind.
         device: Where the kernel runs. By default where the example is, or else on the accelerator.
@@ -109,9 +110,13 @@ def bound_example(subject: Subject, example: Example) -> dict[str, Any]:
         replaced(arguments, tensors_of(arguments))
     except TypeError as error:
         raise UsageError(
-            f"{subject.name}: an object that holds a tensor must allow copy.copy ({error})"
+            f"{subject.name}: an object that holds a tensor must allow copy.deepcopy ({error})"
         ) from None
-    return arguments
+    # Or each call would draw from the caller's own.
+    generators = {
+        n: v.clone_state() for n, v in arguments.items() if isinstance(v, torch.Generator)
+    }
+    return arguments | generators
 
 
 def device_of(arguments: dict[str, Any] | None) -> torch.device | None:

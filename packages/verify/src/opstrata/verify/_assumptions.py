@@ -19,6 +19,7 @@ class Premise(enum.Enum):
     ALIGNED = "aligned"
     INT32_OFFSETS = "int32_offsets"
     FINITE = "finite"
+    USUAL_INTEGERS = "usual_integers"
 
 
 # For each premise, how it reads of all tensors, and of some.
@@ -29,6 +30,7 @@ _PHRASES = {
     Premise.ALIGNED: ("16-byte alignment", "16-byte alignment of {}"),
     Premise.INT32_OFFSETS: ("offsets below 2^31", "offsets below 2^31 in {}"),
     Premise.FINITE: ("no NaN or infinity", "no NaN or infinity in {}"),
+    Premise.USUAL_INTEGERS: ("no negated or extreme integers", "no negated or extreme {}"),
 }
 
 

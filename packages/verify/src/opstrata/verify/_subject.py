@@ -38,7 +38,7 @@ class Subject:
         function: The plain function, if it is one.
         returns_views: Whether its schema lets a result alias an input.
         reference_device: Set if the reference fails on the CPU, to the device of the job.
-        read_only: The paths of the attributes that it leaves alone, in objects that it writes.
+        attributes: The paths of those that it writes, of any object among those parameters.
     """
 
     name: str
@@ -50,7 +50,7 @@ class Subject:
     function: Function | None = None
     returns_views: bool = False
     reference_device: torch.device | None = None
-    read_only: tuple[str, ...] = ()
+    attributes: tuple[str, ...] | None = None
 
     def bind(self, example: Example) -> dict[str, Any]:
         """Every argument by name, in the order of the parameters."""
@@ -69,12 +69,17 @@ class Subject:
         return function(*bound.args, **bound.kwargs)
 
     def writes(self, path: str) -> bool:
-        return parameter_of(path) in self.mutated and path not in self.read_only
+        if self.attributes is not None and "." in path:
+            return path in self.attributes
+        return parameter_of(path) in self.mutated
 
     def results(self, returned: Any, arguments: Arguments) -> dict[str, Any]:
         """All that a call yields, by path: what it returned, and its mutated arguments."""
         written = {
-            path: leaf for name in self.mutated for path, leaf in leaves(name, arguments[name])
+            path: leaf
+            for name in self.mutated
+            for path, leaf in leaves(name, arguments[name])
+            if self.writes(path)
         }
         members = [] if returned is None else [leaf for _, leaf in leaves("", returned)]
         if self.op is None and members:

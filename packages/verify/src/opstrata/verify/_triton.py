@@ -3,7 +3,7 @@
 import copy
 import traceback
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -114,6 +114,18 @@ def binaries_launched() -> Iterator[list[Any]]:
 
     with mock.patch.object(JITFunction, "run", run):
         yield binaries
+
+
+def without_fused_products() -> AbstractContextManager[object]:
+    """Within the block, each launch is built with no fused multiply-add."""
+    from triton.runtime import JITFunction
+
+    own_run = JITFunction.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return own_run(*args, **kwargs | {"enable_fp_fusion": False})
+
+    return mock.patch.object(JITFunction, "run", run)
 
 
 def error_with_float64_arguments(binary: Any) -> Exception | None:

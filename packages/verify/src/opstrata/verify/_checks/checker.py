@@ -6,6 +6,7 @@ import torch
 
 from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.harness.tensors import bits, count_elements, describe
+from opstrata.verify import _triton
 from opstrata.verify._checks import (
     backward,
     crowded,
@@ -22,6 +23,7 @@ from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Observations, Trial
 from opstrata.verify._findings import Failed, Fault, Invalid, Kind, NotRun
 from opstrata.verify._inputs.case import Case, Check
+from opstrata.verify._inputs.values import ABYSS, TROUGH
 from opstrata.verify._oracle.accidents import broadcasts_by_accident
 
 _CHECKS: dict[Check, Callable[[Trial, Case, KernelCall, Outcome], None]] = {
@@ -64,6 +66,8 @@ def _check(trial: Trial, case: Case, budget: float) -> None:
     except Failed:
         if _is_accident(trial, case, values):
             raise Invalid("the reference takes it only by broadcasting a size of 1") from None
+        if _is_from_fused_product(trial, case, values):
+            raise Invalid("at such scores a fused multiply-add overflows") from None
         raise
     if case.check is not None:
         _CHECKS[case.check](trial, case, call, outcome)
@@ -85,6 +89,18 @@ def _is_accident(trial: Trial, case: Case, values: Arguments) -> bool:
         return broadcasts_by_accident(trial.subject, trial.values(usual), values)
     except (Invalid, NotRun):
         return False
+
+
+def _is_from_fused_product(trial: Trial, case: Case, values: Arguments) -> bool:
+    """`score * scale - largest` is then not 0 at the largest, but what rounding it left over."""
+    if not trial.target.has_launched or all(kind not in (TROUGH, ABYSS) for _, kind in case.values):
+        return False
+    try:
+        with _triton.without_fused_products():
+            trial.run_and_judge(case, trial.call_for(case, values))
+    except Failed:
+        return False
+    return True
 
 
 def _require_applies(trial: Trial, case: Case) -> None:

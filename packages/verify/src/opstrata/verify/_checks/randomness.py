@@ -1,14 +1,17 @@
 """Judge random results by what must hold of them: their distribution, and their seeding."""
 
+import functools
+import itertools
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstrata.harness.nesting import Arguments, map_tensors, tensors_of
+from opstrata.harness.nesting import Arguments, leaves, replaced, tensors_of
 from opstrata.harness.tensors import Results, are_identical, copies_of, copy_of
 from opstrata.verify._checks.call import KernelCall, Outcome
 from opstrata.verify._checks.trial import Trial
@@ -24,21 +27,25 @@ _DRAWS_TO_LEARN = 32
 _LEAST_PAIRS, _MOST_PAIRS = 64, 256
 _ELEMENTS_IN_PAIRS = 2_000_000  # Large results need fewer draws.
 _ENOUGH_FAILURES = 6  # Each takes hundreds of calls to prove.
+_SEED_DTYPES = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 _NAME_THE_SEED = "an argument that is a seed must have that word in its name"
 
 
 def screen(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -> None:
     """For each case of a random kernel. The first gets the whole test, and so do odd results."""
-    if trial.subject.reference is None or any(special_in(kind) for _, kind in case.values):
+    # Only -inf has a meaning that any implementation must give it: that a choice is banned.
+    has_others = any(special_in(kind) not in (None, "-inf") for _, kind in case.values)
+    if trial.subject.reference is None or has_others:
         return
     draws = _Draws(trial, case, call)
     distributions = draws.distributions(_FEW_DRAWS)
     if not trial.has_tested_distribution and not all(d.is_constant for d in distributions.values()):
         _check_distribution(trial, draws)
         return
+    got = draws.random_part(outcome.on_host)
     others = [draws.of_reference() for _ in range(_FEW_DRAWS)]
     for name, distribution in distributions.items():
-        if distribution.looks_odd(outcome.on_host[name], [each[name] for each in others]):
+        if distribution.looks_odd(got[name], [each[name] for each in others]):
             if trial.wrong_distributions >= _ENOUGH_FAILURES:
                 raise NotRun("others had failed")
             _check_distribution(trial, draws)
@@ -54,21 +61,24 @@ def check_random(trial: Trial, case: Case, call: KernelCall, outcome: Outcome) -
         message = "with the same seed, copies of the same tensors give other results"
         raise Failed(Fault(Kind.WRONG_SEEDING, message))
     if trial.subject.reference is not None:
-        _check_other_seeds(draws, first)
         _check_distribution(trial, draws)
 
 
-def _check_other_seeds(draws: "_Draws", first: Results) -> None:
+def _check_other_seeds(draws: "_Draws") -> None:
+    first = draws.of_kernel(seed=1)
     expected = [draws.of_reference() for _ in range(_FEW_DRAWS)]
     if any(are_identical(expected[0], each) for each in expected[1:]):
         return  # It may be chance.
     seeds = range(2, 2 + _FEW_DRAWS)
     if all(are_identical(first, draws.of_kernel(seed, moves_torch=False)) for seed in seeds):
-        message = f"it gives the same results for each seed; {_NAME_THE_SEED}"
+        if draws.may_have_unknown_seed:
+            raise NotChecked(f"it gives the same results in each call; {_NAME_THE_SEED}")
+        message = "it gives the same results for each seed"
         raise Failed(Fault(Kind.WRONG_SEEDING, message))
 
 
 def _check_distribution(trial: Trial, draws: "_Draws") -> None:
+    _check_other_seeds(draws)
     distributions = draws.distributions(_DRAWS_TO_LEARN)
     trial.has_tested_distribution = True
     comparisons = {name: Comparison(name, each) for name, each in distributions.items()}
@@ -107,11 +117,20 @@ class _Draws:
         self.elements = sum(shape.numel() for shape in self._shapes)
         self.reference_uses_torchs_seed = False
 
+    @property
+    def may_have_unknown_seed(self) -> bool:
+        """Whether no argument is known to be a seed, and some integer could be."""
+        members = [each for pair in self._values.items() for _, each in leaves(*pair)]
+        tensors = [each for each in members if isinstance(each, Tensor)]
+        has_integer = any(type(each) is int for each in members)
+        has_integer |= not all(each.is_floating_point() for each in tensors)
+        return has_integer and not takes_seed(self._values)
+
     def of_kernel(self, seed: int, moves_torch: bool = True) -> Results:
         """Without `moves_torch`, only its own seed changes, if an argument is one."""
         self._call.refill(_with_seed(self._values, seed))
         with _seeded(1 if takes_seed(self._values) and not moves_torch else seed):
-            return self._random_part(self._trial.run(self._call).on_host)
+            return self.random_part(self._trial.run(self._call).on_host)
 
     def of_reference(self) -> Results:
         self._reference_seed += 1
@@ -120,45 +139,58 @@ class _Draws:
             before = torch.get_rng_state()
             results = self._trial.subject.run_reference(values)
             self.reference_uses_torchs_seed |= not torch.equal(before, torch.get_rng_state())
-        return self._random_part(results)
+        return self.random_part(results)
 
     def distributions(self, count: int) -> dict[str, Distribution]:
         draws = [self.of_reference() for _ in range(count)]
-        return {name: Distribution([each[name] for each in draws]) for name in self._names}
+        return {name: Distribution([each[name] for each in draws]) for name in draws[0]}
 
-    def _random_part(self, results: Results) -> Results:
+    def random_part(self, results: Results) -> Results:
         if [results[name].shape for name in self._names] != self._shapes:
             raise NotChecked("the shapes of its results are random too")
-        return {name: copy_of(results[name]) for name in self._names}
+        part = {name: copy_of(results[name]) for name in self._names}
+        # Stacked, two results are neighbours, such as a dropout's output and its mask.
+        for first, second in itertools.combinations(self._names, 2):
+            if part[first].shape == part[second].shape and part[first].itemsize > 1:
+                part[f"stack({first}, {second})"] = torch.stack(
+                    [part[first], part[second].to(part[first].dtype)]
+                )
+        return part
 
 
 def takes_seed(arguments: Arguments) -> bool:
-    pairs = [*arguments.items(), *tensors_of(arguments).items()]
-    return any(_is_seed(path, value) for path, value in pairs)
+    return bool(_seeds_in(arguments))
 
 
-def _is_seed(path: str, value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return "seed" in path.lower() and value.dtype in (torch.int32, torch.int64)
-    return isinstance(value, torch.Generator) or ("seed" in path.lower() and type(value) is int)
+def _seeds_in(arguments: Arguments) -> dict[str, Any]:
+    seeds = {}
+    for path, value in (each for pair in arguments.items() for each in leaves(*pair)):
+        if isinstance(value, Tensor):
+            is_seed = "seed" in path.lower() and value.dtype in _SEED_DTYPES
+        else:
+            is_number = type(value) is int and "seed" in path.lower()
+            is_seed = "[" not in path and (is_number or isinstance(value, torch.Generator))
+        if is_seed:
+            seeds[path] = value
+    return seeds
 
 
 def _with_seed(arguments: Arguments, seed: int) -> dict[str, Any]:
-    """With a new value, which `seed` decides, for each argument that is a seed."""
-    numbers = random.Random(seed)
-
-    def reseeded(path: str, value: Any) -> Any:
-        if not _is_seed(path, value):
-            return value
+    """With a new value, which `seed` decides, for each argument or attribute that is a seed."""
+    numbers, tensors, others = random.Random(seed), tensors_of(arguments), dict[str, Any]()
+    for path, value in _seeds_in(arguments).items():
         number = numbers.randrange(2**30)
-        if isinstance(value, torch.Generator):
-            return torch.Generator(value.device).manual_seed(number)
-        if isinstance(value, Tensor):
-            return copy_of(value % 2**30 + number, like=value)  # Those that are equal stay so.
-        return number
-
-    others = {n: reseeded(n, v) for n, v in arguments.items() if not isinstance(v, Tensor)}
-    return map_tensors(reseeded, {**arguments, **others})
+        if isinstance(value, Tensor):  # Those that are equal stay so.
+            tensors[path] = copy_of(value.long() % 2**30 + number, like=value, dtype=value.dtype)
+        elif isinstance(value, torch.Generator):
+            others[path] = torch.Generator(value.device).manual_seed(number)
+        else:
+            others[path] = number
+    reseeded = SimpleNamespace(**replaced(arguments, tensors))
+    for path, value in others.items():
+        *owners, name = path.split(".")
+        object.__setattr__(functools.reduce(getattr, owners, reseeded), name, value)
+    return vars(reseeded)
 
 
 @contextmanager

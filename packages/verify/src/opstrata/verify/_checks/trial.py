@@ -20,7 +20,7 @@ from opstrata.verify._findings import JUDGED_AS_RANDOM, RANDOM, Failed, Fault, I
 from opstrata.verify._inputs.case import Case, Check
 from opstrata.verify._inputs.layouts import place
 from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._inputs.values import ORDINARY, TROUGH, refilled, special_in
+from opstrata.verify._inputs.values import ABYSS, ORDINARY, refilled, special_in
 from opstrata.verify._oracle.compare import Criteria
 from opstrata.verify._oracle.nonfinite import index_out_of_range, lost_nan, well_defined
 from opstrata.verify._oracle.rough import Expectation, RoughExpectation, expect
@@ -184,9 +184,10 @@ class Trial:
         is_ordinary &= all(layout != "broadcast" for _, layout in case.layouts)
         criteria = Criteria(is_ordinary, poison=poison)
         specials = set(map(special_in, kinds)) - {None}
-        if TROUGH in kinds:  # A fused multiply-add can make a right kernel overflow on such scores.
-            finite = {name: each.double().isfinite() for name, each in tensors_of(results).items()}
-            criteria = replace(criteria, judged=finite)
+        if ABYSS in kinds:  # There exp(x - logsumexp(x)) is right to give any number but these.
+            numbers = {name: each.double() for name, each in tensors_of(results).items()}
+            judged = {name: ~each.isfinite() | (each == 0) for name, each in numbers.items()}
+            criteria = replace(criteria, judged=judged)
         if not specials or self.maker.generator.nonfinite_values() is not None:
             self.judge_against(expected, values, results, criteria)
             return

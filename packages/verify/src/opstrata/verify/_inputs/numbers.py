@@ -15,8 +15,8 @@ from opstrata.verify._oracle.positions import bounds_positions
 from opstrata.verify._oracle.rough import agree
 from opstrata.verify._subject import Subject
 
-EXTREMES = ("largest", "smallest")
-NUMBER_KINDS = ("sentinel", "negated", *EXTREMES)
+_EXTREMES = ("largest", "smallest")
+NUMBER_KINDS = ("sentinel", "negated", *_EXTREMES)
 _NARROW = (torch.int8, torch.uint8, torch.int16)
 _WIDE = (torch.int32, torch.int64)
 _LARGEST = 2**40  # Well past 32 bits, with room left for sums in 64.
@@ -61,7 +61,7 @@ def with_hard_numbers(
         raise Invalid(f"the reference ignores {path}")
     if bounds_positions(subject, arguments, tensor):
         raise Invalid(f"{path} holds lengths or positions")
-    if kind in EXTREMES and tensor.dtype in _WIDE:
+    if kind in _EXTREMES and tensor.dtype in _WIDE:
         nudged = watched_results(subject, replaced(arguments, {path: values - (values >> 21)}))
         if not _floats_agree(results, nudged):  # As for the cosine of a position.
             raise Invalid(f"with {kind} in {path}, the reference's floats are only noise")

@@ -1,5 +1,6 @@
 """Notice where a reference takes a call only by accident, and not because it means to."""
 
+import math
 import sys
 from collections.abc import Hashable
 from types import FrameType
@@ -21,13 +22,14 @@ _ACCUMULATING = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "
 _SHIFTS = ("__lshift_", "__rshift_", "bitwise_left_shift", "bitwise_right_shift")
 _SOFTMAXES = {"softmax", "log_softmax", "logsumexp", "scaled_dot_product_attention"}
 _MOST_OPS = 50_000
+_MOST_ASKED_FOR = 2**28  # Elements.
 
 
 class Accidents(_torch.DispatchMode):
     """A dispatch mode that notes what one run of a reference may do by accident.
 
     That is to count an index from the end, to broadcast, or to write to an element twice. A run of
-    very many ops raises OverBudget.
+    very many ops, or with a huge result, raises OverBudget.
 
     Args:
         redirects: Send each negative element of an index tensor to row 0, and not round to the
@@ -64,6 +66,8 @@ class Accidents(_torch.DispatchMode):
         if self._ops > _MOST_OPS:
             raise OverBudget
         name, kwargs = aten.name_of(func), kwargs or {}
+        if _asked_for_size(name, args) > _MOST_ASKED_FOR:
+            raise OverBudget
         if name in _INDEXING:
             args = (args[0], [self._watched(index) for index in args[1]], *args[2:])
             if name != "index":
@@ -116,6 +120,17 @@ class Accidents(_torch.DispatchMode):
             targets = torch.stack([each.flatten() for each in torch.broadcast_tensors(*given)], 1)
             if len(targets) > 1 and len(targets.unique(dim=0)) < len(targets):
                 self.overwrites = True
+
+
+def _asked_for_size(name: str, args: Any) -> float:
+    """How large a result the op is told to make, which hard integers can turn into gigabytes."""
+    if name in ("bincount", "repeat_interleave") and args[0].numel():
+        return 0 if args[0].is_floating_point() else int(args[0].max())
+    if name == "arange":
+        return float(args[0] if len(args) == 1 else args[1] - args[0])
+    if name.removeprefix("new_") in ("empty", "zeros", "ones", "full"):
+        return math.prod(args[1] if name.startswith("new_") else args[0])
+    return 0
 
 
 def watched_results(

@@ -62,8 +62,6 @@ def mismatch(results: Results, expected: Results, source: str) -> Fault | None:
 
 
 def _is_same_value(got: Any, wanted: Any) -> bool:
-    if got is wanted:
-        return True
     if type(got) is not type(wanted):
         return False
     if isinstance(wanted, float):
@@ -155,8 +153,9 @@ def first_wrong(
     if criteria.poison is not None and bool((element_bytes == criteria.poison).all()):
         message = f"{name}{list(at)} was never written {count}"
         return Fault(Kind.UNWRITTEN_OUTPUT, message, element=(name, at))
-    should_be = f"{float(wanted[at]):.7g}"
+    digits = ".7g" if got.is_floating_point() else ".0f"
+    should_be = f"{float(wanted[at]):{digits}}"
     if 0 < float(bound[at]) < math.inf:
         should_be += f" ± {float(bound[at]):.2g}"
-    message = f"{name}{list(at)} is {float(got[at]):.7g}, and should be {should_be} {count}"
+    message = f"{name}{list(at)} is {float(got[at]):{digits}}, and should be {should_be} {count}"
     return Fault(Kind.WRONG_VALUES, message, element=(name, at))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opstrata.harness.tensors import first_index
 from opstrata.verify._findings import Fault, Kind
-from opstrata.verify._oracle.compare import LEAST_ROUGH_ERROR, NARROW_ROUNDINGS
+from opstrata.verify._oracle.compare import LEAST_ROUGH_ERROR, NARROW_ROUNDINGS, ulp
 from opstrata.verify._oracle.noise import unit
 
 _MOST_EXCESS = 6.0  # The t above: a false alarm in 3 of 10^8 tests.
@@ -41,6 +41,11 @@ class Distribution:
         error = 0.0
         if draws[0].is_floating_point():
             error = max(NARROW_ROUNDINGS * unit(draws[0].dtype), LEAST_ROUGH_ERROR)
+            is_rounding = self._seen.amax(0) - self._seen.amin(0) <= 1.01 * ulp(
+                size, draws[0].dtype
+            )
+            if is_rounding.all() and not self.is_constant:  # Then the last bit is all that counts.
+                error = unit(draws[0].dtype) / 64
         rounding = error * (size + size.mean(-1, keepdim=True)) / 2
         self._nearness = 2 * rounding
         self._deviation = self._seen.std(0).maximum(4 * rounding).clamp(min=1e-30)

@@ -73,7 +73,8 @@ class ExactExpectation:
     @functools.cached_property
     def _exact(self) -> dict[str, Tensor]:
         """The results that can be replayed, in float64."""
-        if not self._tape.can_replay:
+        tensors = self._tensors.values()
+        if not self._tape.can_replay or any(map(self._tape.is_written_through_another, tensors)):
             return {}
         try:
             values = replay(self._tape, list(self._tensors.values()))

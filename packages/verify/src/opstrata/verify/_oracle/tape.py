@@ -83,7 +83,7 @@ class Tape(_torch.DispatchMode):
         steps: The ops, in order.
         leaves: By slot number, each tensor that no step made, as it was then, widened to float64.
         draws: Whether any step draws random numbers.
-        can_replay: False if it wrote to the bits of a float, which a wider copy cannot follow.
+        can_replay: False if it wrote to the bits of a float or to memory that inputs share.
     """
 
     def __init__(self, max_steps: float = math.inf) -> None:
@@ -103,6 +103,9 @@ class Tape(_torch.DispatchMode):
     def record(self, run: Callable[[], T]) -> T:
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), self:
             result = run()
+        storages = [slot.storage for slot, _ in self._slots.values() if slot.number in self.leaves]
+        if any(storages.count(each) > 1 for each in self._written):  # A replay has them apart.
+            self.can_replay = False
         self._mark_fp8_products()
         self._mark_what_steps_feed()
         return result
@@ -115,6 +118,10 @@ class Tape(_torch.DispatchMode):
     def is_random(self, tensor: Tensor) -> bool:
         """Whether a random number went into it. A weight that was then overwritten did not."""
         return self._has_read_random or _torch.storage_id(tensor) in self._random_storages
+
+    def is_written_through_another(self, tensor: Tensor) -> bool:
+        """Whether no step touched it, but one wrote to its memory. A replay would miss that."""
+        return self.slot_of(tensor) is None and _torch.storage_id(tensor) in self._written
 
     def is_unwritten(self, tensor: Tensor) -> bool:
         """Whether it came from `torch.empty`, and no step wrote to it."""

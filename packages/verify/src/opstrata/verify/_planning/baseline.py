@@ -139,7 +139,9 @@ class Baseline:
                 elif options.is_launch_setting(name, self.arguments):
                     value = self.arguments[name]
                     found[name] = [(self.base, each) for each in (2 * value, value // 2 or 4)]
-                else:  # It may mean something that the reference leaves out.
+                elif (
+                    "seed" not in name.lower()
+                ):  # It may mean something that the reference leaves out.
                     self.unvaried.append(name)
             elif pairs:
                 found[name] = pairs

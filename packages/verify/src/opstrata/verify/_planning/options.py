@@ -23,7 +23,7 @@ NONSENSE = "no-such-choice"
 _ACTIVATIONS = ("relu", "gelu", "silu", "elu", "tanh", "sigmoid", "softplus", "mish")
 _TORCH_WORDS = ("none", "tanh", "mean", "sum")
 _LARGEST_EPSILON = 1e-3
-_LAUNCH_SETTING = re.compile("block|chunk|tile|split|warps|stages", re.IGNORECASE)
+LAUNCH_SETTING = re.compile("block|chunk|tile|split|warps|stages", re.IGNORECASE)
 _WORD = r"[\w-]{1,24}"
 
 
@@ -84,10 +84,11 @@ def is_launch_setting(name: str, arguments: Arguments) -> bool:
     One that is a size, or the ratio of two, may say how the data are, as a page's size does.
     """
     value = arguments[name]
-    if type(value) is not int or value < 1 or not _LAUNCH_SETTING.search(name):
+    if type(value) is not int or value < 1 or not LAUNCH_SETTING.search(name):
         return False
     sizes = {size for tensor in tensors_of(arguments).values() for size in tensor.shape}
-    return value == 1 or not any(n == value or math.ceil(n / value) in sizes - {1} for n in sizes)
+    counts_of_blocks = {math.ceil(size / value) for size in sizes if size > value > 1}
+    return value == 1 or (value not in sizes and sizes.isdisjoint(counts_of_blocks))
 
 
 def optional_tensors(subject: Subject) -> list[str]:

@@ -125,5 +125,6 @@ def _first_step(work_by_size: Mapping[int, int]) -> int | None:
         growth = work_by_size[size] / max(least, 1)
         if growth > _MORE_WORK:
             # If it has grown many times over, the first step lies well before this size.
-            return int(2 ** math.floor(math.log2(max(min(size - 1, 2 * size / (growth - 1)), 1))))
+            most = max(min(size - 1, int(2 * size / (growth - 1))), 1)
+            return 1 << (most.bit_length() - 1)
     return None

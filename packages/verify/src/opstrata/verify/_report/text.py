@@ -21,6 +21,7 @@ _RIGHT_ON = {
     Premise.UNIT_STRIDE: "contiguous",
     Premise.ALIGNED: "aligned",
     Premise.FINITE: "finite",
+    Premise.USUAL_INTEGERS: "usual",
 }
 _MOST_NAMED = 3
 

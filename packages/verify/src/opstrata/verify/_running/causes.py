@@ -3,9 +3,6 @@
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.verify._assumptions import Assumption, Assumptions, Premise
 from opstrata.verify._findings import Kind, Raised
@@ -13,8 +10,9 @@ from opstrata.verify._inputs.case import ALL, Case
 from opstrata.verify._inputs.integers import INTEGER_KINDS
 from opstrata.verify._inputs.layouts import is_permitted, premise_broken_by, suits
 from opstrata.verify._inputs.maker import CallMaker
-from opstrata.verify._inputs.numbers import EXTREMES, NUMBER_KINDS
+from opstrata.verify._inputs.numbers import NUMBER_KINDS
 from opstrata.verify._inputs.values import STALE, special_in
+from opstrata.verify._planning.options import LAUNCH_SETTING
 from opstrata.verify._running.events import Event, Finished
 
 _OF_INTEGERS = (*INTEGER_KINDS, *NUMBER_KINDS)
@@ -49,6 +47,15 @@ def with_cause(
             message = f"{fault.message}; an op's kernel must decline such a call with when="
             return replace(event, fault=replace(fault, kind=Kind.REFUSED_LAYOUT, message=message))
         return event
+    does_not_build = fault.raised is not None or fault.kind == Kind.LAUNCH_LIMIT
+    if (
+        does_not_build
+        and subject.op is None
+        and any(LAUNCH_SETTING.search(n) for n, _ in case.options)
+    ):
+        others = tuple(pair for pair in case.options if not LAUNCH_SETTING.search(pair[0]))
+        if (yield from passes(case.but(options=others))):
+            return _refused(event, "it does not take that setting")
     if case.rank and fault.raised is not None:
         return replace(_refused(event, f"raises for a {case.rank} input"), is_refused=False)
     if fault.raised is not None and (yield from _is_refusal(case, fault.raised, maker, passes)):
@@ -59,18 +66,13 @@ def with_cause(
     if nonfinite and (yield from passes(finite)):
         paths = [None if path == ALL else path for path, _ in nonfinite]
         return replace(event, assumptions=tuple(Assumption(Premise.FINITE, p) for p in paths))
-    if any(kind in _OF_INTEGERS for _, kind in case.values):
-        if not (yield from passes(case.but(values=()))):
-            return event
-        tensors = tensors_of(maker.make(case.but(values=())))
-        if any(_is_past_int32(tensors.get(path), kind) for path, kind in case.values):
-            return replace(event, assumptions=(Assumption(Premise.INT32_OFFSETS),))
-        return replace(event, needs_integers=True)
+    numbers = [path for path, kind in case.values if kind in NUMBER_KINDS]
+    if numbers and (yield from passes(case.but(values=()))):
+        usual = tuple(Assumption(Premise.USUAL_INTEGERS, path) for path in numbers)
+        return replace(event, assumptions=usual)
+    if any(kind in INTEGER_KINDS for _, kind in case.values):
+        return replace(event, needs_integers=(yield from passes(case.but(values=()))))
     return event
-
-
-def _is_past_int32(tensor: Tensor | None, kind: str) -> bool:
-    return kind in EXTREMES and tensor is not None and tensor.dtype == torch.int64
 
 
 def _is_refusal(
@@ -143,7 +145,7 @@ def within(case: Case, assumptions: Assumptions, arguments: Arguments) -> Case:
         paths = list(tensors) if name == ALL else [name]
         floats = [path for path in paths if tensors[path].is_floating_point()]
         is_nonfinite = kind == STALE or special_in(kind) is not None
-        if _is_past_int32(tensors.get(name), kind) and assumptions.hold(Premise.INT32_OFFSETS):
+        if kind in NUMBER_KINDS and assumptions.hold(Premise.USUAL_INTEGERS, name):
             continue
         if not is_nonfinite or not any(assumptions.hold(Premise.FINITE, p) for p in floats):
             values.append((name, kind))

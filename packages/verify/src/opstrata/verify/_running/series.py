@@ -21,6 +21,7 @@ MAX_HANGS = 6
 # Past this many failures as one size grows, a larger case would only cost more to say the same.
 _ENOUGH_FAILURES = 4
 _SHRINKING_RUNS = 24
+_OF_VALUES = (Premise.FINITE, Premise.USUAL_INTEGERS)
 _NOT_SHRUNK = (Kind.CRASH, Kind.HANG, Kind.COMPILED)
 
 CaseRun = Generator[Event, None, Finished]  # Yields a case's events, and returns how it ended.
@@ -146,7 +147,7 @@ class Series:
             for event in self._done.values()
             for assumption in event.assumptions
             # A launcher that refuses one layout may still be silently wrong in the next.
-            if assumption.premise != Premise.FINITE and (event.fault or case.intricacy > 2)
+            if assumption.premise not in _OF_VALUES and (event.fault or case.intricacy > 2)
         ]
         return within(case, self._maker.assumptions.and_also(known), arguments)
 

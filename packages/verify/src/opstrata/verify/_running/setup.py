@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opstrata.harness.errors import UsageError, in_a_line
 from opstrata.harness.lookup import generator_for, shapes_for
-from opstrata.harness.nesting import Arguments, map_tensors, parameter_of, tensors_of
+from opstrata.harness.nesting import Arguments, leaves, map_tensors, parameter_of, tensors_of
 from opstrata.harness.tensors import (
     Results,
     bits,
@@ -126,16 +126,14 @@ class Setup:
 
     def _with_what_it_writes(self, subject: Subject) -> Subject:
         """What the reference writes, or with no reference what the function changes."""
-        paths = tensors_of(self._on_cpu)
-        names = tuple(dict.fromkeys(map(parameter_of, paths)))
+        names = tuple(dict.fromkeys(map(parameter_of, tensors_of(self._on_cpu))))
         if subject.reference is not None:
             written = _written_by_reference(subject, self._on_cpu)
         else:
             written = self._changed_by_function(replace(subject, mutated=names))
         mutated = tuple(name for name in self._on_cpu if name in map(parameter_of, written))
-        attributes = [path for path in paths if "." in path and parameter_of(path) in mutated]
-        read_only = tuple(path for path in attributes if path not in written)
-        return replace(subject, mutated=mutated, read_only=read_only)
+        attributes = tuple(path for path in written if "." in path)
+        return replace(subject, mutated=mutated, attributes=attributes)
 
     def _changed_by_function(self, subject: Subject) -> set[str]:
         """Twice, since an output may happen to hold the right values already."""
@@ -247,6 +245,11 @@ def _written_by_reference(subject: Subject, example: Arguments) -> set[str]:
         or _torch.version_of(after) != versions[path]
         or not torch.equal(bits(before[path]), bits(after))
     }
+    for name in set(map(parameter_of, before)):  # Such as a cache's count of its tokens.
+        old = dict(leaves(name, example[name]))
+        for path, value in leaves(name, copies[name]):
+            if isinstance(value, int | float | set) and value != old.get(path):
+                written.add(path)
     if not written and not returned:
         raise UsageError(
             f"the reference of {subject.name} returns nothing and writes to no argument, "
