@@ -49,9 +49,10 @@ def test_each_workaround_has_its_test():
 def test_stale_caches(define, ns):
     def key_with(backward):
         f = define(noise, fake=torch.empty_like)
-        torch.library.register_autograd(f, backward)
-        module = torch.fx.symbolic_trace(lambda x: f(x))
-        return compiled_fx_graph_hash(module, [torch.ones(1)], {}, [])[0]
+        with torch.library._scoped_library(ns, "FRAGMENT") as library:
+            torch.library.register_autograd(f, backward, lib=library)
+            module = torch.fx.symbolic_trace(lambda x: f(x))
+            return compiled_fx_graph_hash(module, [torch.ones(1)], {}, [])[0]
 
     assert key_with(lambda ctx, grad: grad) == key_with(lambda ctx, grad: 2 * grad)
 

@@ -64,7 +64,9 @@ def test_a_dropout(bug, expected, dtype):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("seed", "dtype"), enumerate([torch.float32, torch.bfloat16, torch.half]))
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, torch.float32), (1, torch.bfloat16), (2, torch.half)]
+)
 def test_a_right_dropout_passes_every_case(dtype, seed):
     example = randn(6, 64, dtype=dtype), 1
     report = verify(dropout, example=example, reference=dropout_reference, seed=seed)
