@@ -33,6 +33,9 @@ _CARDS = {
 
 def card(platform: Platform) -> Card:
     """A GPU that is not in the table keeps its name, and has an H100's clocks."""
+    for known in _CARDS.values():
+        if known.name == platform.name:
+            return known
     return _CARDS.get(platform.name) or replace(_CARDS["NVIDIA H100"], name=platform.name)
 
 

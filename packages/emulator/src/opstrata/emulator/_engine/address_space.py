@@ -37,6 +37,11 @@ class Extent(NamedTuple):
     def whole(cls, allocation: Allocation) -> "Extent":
         return cls(allocation.address, 1, (allocation.size,), (1,))
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return _layout(self.itemsize, self.shape, self.strides)[0]
+
     def encode(self, allocation: Allocation) -> list[int]:
         span, run, steps = _layout(self.itemsize, self.shape, self.strides)
         # A storage can be resized under its tensors.

@@ -22,6 +22,12 @@ class Status(enum.IntEnum):
     OUT_OF_MEMORY = 4
 
 
+class SurveySettings(ctypes.Structure):
+    """Which programs a survey runs. launch.h explains the fields."""
+
+    _fields_ = (("stride", c_int64), ("budget", c_int64), ("sectors_in_l1", c_int64))
+
+
 class Settings(ctypes.Structure):
     """What a launch runs with. launch.h explains the fields."""
 
@@ -39,6 +45,7 @@ class Settings(ctypes.Structure):
         ("has_exact_dots", c_int64),
         ("has_nan_for_undefined", c_int64),
         ("allowed_codes", c_char_p),
+        ("survey", SurveySettings),
     )
 
 
@@ -91,6 +98,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "create_launch": (c_void_p, c_void_p, POINTER(Settings), c_char_p, c_int64, c_char_p),
     "destroy_launch": (None, c_void_p),
     "run_launch": (c_int, c_void_p, c_int64, POINTER(Progress)),
+    "read_census": (c_int64, c_void_p, c_void_p, c_void_p),
     "footprint_of": (c_void_p, c_void_p),
     "visit_meetings": (None, c_void_p, MeetingVisitor),
     "visit_saved_pages": (None, c_void_p, PageVisitor),

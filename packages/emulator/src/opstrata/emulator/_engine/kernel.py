@@ -18,11 +18,12 @@ from opstrata.emulator._ir.locations import Locations, SourceLine
 from opstrata.emulator._ir.types import is_float
 from opstrata.emulator._lowering.encoding import encode
 from opstrata.emulator._lowering.kernel import lower
+from opstrata.emulator._lowering.program import Program
 from opstrata.emulator._lowering.rules.dots import is_tf32_dot
 from opstrata.emulator._lowering.target import Target
 
 # Work is counted in lanes. After this much, some milliseconds, Python gets to handle signals.
-_WORK_BETWEEN_PAUSES = 2**23
+WORK_BETWEEN_PAUSES = 2**23
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,12 @@ class Kernel:
         self.name, self.target = name, target
         lowered = lower(ir, target)
         self.parameters, self.uses = lowered.parameters, lowered.uses
-        self.instructions = lowered.program.instructions
-        self._locations = Locations(ir, library)
-        encoded = encode(lowered.program, binding.opcode_of)
-        self._handle = binding.machine().create_kernel(binding.packed(encoded), len(encoded))
-        weakref.finalize(self, binding.machine().destroy_kernel, self._handle).atexit = False
+        self.program, self.instructions = lowered.program, lowered.program.instructions
+        self.locations = Locations(ir, library)
+        self._handle = load(lowered.program, owner=self)
 
     def source_line(self, instruction: int) -> SourceLine:
-        return self._locations.source_line(self.instructions[instruction].operation.location)
+        return self.locations.source_line(self.instructions[instruction].operation.location)
 
     @functools.cached_property
     def block_sizes(self) -> frozenset[int]:
@@ -114,7 +113,7 @@ class Kernel:
             status = Status.PAUSED
             while status in (Status.PAUSED, Status.PRINTING):
                 before = progress.work
-                status = machine.run_launch(launch, before + _WORK_BETWEEN_PAUSES, progress)
+                status = machine.run_launch(launch, before + WORK_BETWEEN_PAUSES, progress)
                 if status == Status.PRINTING:
                     program = program_ids(progress.program, tuple(settings.grid))
                     print_lanes(self.instructions[progress.instruction], program, progress.printed)
@@ -133,6 +132,14 @@ class Kernel:
             return outcome
         finally:
             machine.destroy_launch(launch)
+
+
+def load(program: Program, owner: object) -> int:
+    """Give the machine a program, which it keeps for as long as `owner` lives."""
+    encoded = encode(program, binding.opcode_of)
+    handle: int = binding.machine().create_kernel(binding.packed(encoded), len(encoded))
+    weakref.finalize(owner, binding.machine().destroy_kernel, handle).atexit = False
+    return handle
 
 
 def program_ids(number: int, grid: tuple[int, ...]) -> tuple[int, int, int]:

@@ -23,9 +23,11 @@ class Locations:
 
     def source_line(self, location: str) -> SourceLine:
         """The innermost line that is the user's: for `tl.sum(x)`, not the line inside `sum`."""
-        lines = self.lines(location)
-        own = [line for line in lines if not line.file.startswith(self._library)]
-        return next(iter(own or lines), SourceLine("", 0))
+        return next(iter(self.users_lines(location) or self.lines(location)), SourceLine("", 0))
+
+    def users_lines(self, location: str) -> list[SourceLine]:
+        """Those of `lines` that are not in Triton's own functions."""
+        return [line for line in self.lines(location) if not line.file.startswith(self._library)]
 
     def lines(self, location: str) -> list[SourceLine]:
         """Each line that a location names, a callee's before its caller's."""

@@ -178,7 +178,7 @@ def _find_what_ends(loop: Loop, inside: list[Instruction]) -> None:
     options = loop.repeat.loop
     assert options is not None
     branches = [each for each in inside if each.opcode == "branch_unless"]
-    deciding = _feeding(inside, branches)
+    deciding = feeding(inside, branches)
     options.reads_memory = any(each.effect or each.opcode == "clock" for each in deciding)
     options.polls = any(
         each.effect == Effect.ATOMIC or (each.access is not None and each.access.is_volatile)
@@ -186,13 +186,13 @@ def _find_what_ends(loop: Loop, inside: list[Instruction]) -> None:
     )
     if options.reads_memory:  # Then what the loop itself writes may end it too.
         writes = [each for each in inside if each.effect in (Effect.STORE, Effect.ATOMIC)]
-        deciding = _feeding(inside, branches + writes)
+        deciding = feeding(inside, branches + writes)
     for carry in loop.carries:
         if carry in deciding:
             carry.opcode = "carry"
 
 
-def _feeding(instructions: list[Instruction], ends: list[Instruction]) -> set[Instruction]:
+def feeding(instructions: list[Instruction], ends: list[Instruction]) -> set[Instruction]:
     """`ends`, and those of the instructions on whose results they depend."""
     writers = defaultdict(list)
     for instruction in instructions:

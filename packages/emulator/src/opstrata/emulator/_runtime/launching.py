@@ -3,9 +3,10 @@
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
+from opstrata.emulator._analysis.cost.launch import BuiltKernel
 from opstrata.emulator._analysis.messages import Context, codes_of
 from opstrata.emulator._analysis.trials import Trial
 from opstrata.emulator._base import gpus
@@ -13,8 +14,10 @@ from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
 from opstrata.emulator._engine.binding import Settings
 from opstrata.emulator._engine.kernel import Kernel, Outcome
+from opstrata.emulator._runtime.estimating import Estimation
 from opstrata.emulator._runtime.memory import Block
 from opstrata.emulator._runtime.session import KernelRun, Launch, OverBudget, Session, report_races
+from opstrata.emulator._runtime.surveying import SurveyedLaunch
 
 # Kernels from several threads run one at a time, so that atomics are atomic among them too.
 _running = threading.RLock()
@@ -30,12 +33,14 @@ def work_done() -> int:
 
 class PreparedLaunch:
     """A kernel with its grid and its arguments. A graph runs one many times, and so what the
-    machine is told of it is worked out only once. `is_dependent` is its `launch_pdl`."""
+    machine is told of it is worked out only once. `is_dependent` is its `launch_pdl`, and `built`
+    asks the real compiler, which only an estimate needs."""
 
     def __init__(
         self,
         kernel: Kernel,
         barriers: BarrierCheck,
+        built: Callable[[], BuiltKernel],
         launch: Launch,
         arguments: Sequence[int | View],
         stream: int,
@@ -46,7 +51,7 @@ class PreparedLaunch:
         names = [each.name or "memory" for each in arguments if not isinstance(each, int)]
         self._label = " ".join([kernel.name, *names]).encode()
         self._has_races = False
-        self._kernel, self._barriers = kernel, barriers
+        self._kernel, self._barriers, self._built = kernel, barriers, built
         self._launch, self._arguments = launch, arguments
         self._prepared: tuple[Session, Settings, AddressSpace] | None = None
 
@@ -60,6 +65,10 @@ class PreparedLaunch:
         kernel, launch, probe = self._kernel, self._launch, session.probe
         if problem := gpus.grid_problem(launch.grid, session.gpu.platform):
             session.raise_unless_allowed(Hazard(Kind.GRID_LIMIT, problem, kernel.name))
+            return
+        if session.estimation is not None:
+            if min(launch.grid) > 0:
+                self._estimate(session, session.estimation)
             return
         session.record_launch(launch)
         if min(launch.grid) <= 0:
@@ -83,6 +92,19 @@ class PreparedLaunch:
             self._report(session, outcome, memory)
         if self._has_races:
             report_races()
+
+    def _estimate(self, session: Session, estimation: Estimation) -> None:
+        runtime, allocation_at = session.runtime, functools.partial(_allocation_at, session)
+        assert runtime is not None
+        grid = self._launch.grid
+        surveyed = SurveyedLaunch(estimation, self._built(), grid, self._arguments, allocation_at)
+        try:
+            for block in self._pinned:
+                runtime.open_pinned(block)
+            with _running:
+                surveyed.add_step(self._stream)
+        finally:
+            runtime.close_pinned()
 
     def _run_in_order(self, session: Session, settings: Settings, memory: AddressSpace) -> Outcome:
         runtime, on_work = session.runtime, functools.partial(_count_work, session)

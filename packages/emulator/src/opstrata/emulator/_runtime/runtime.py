@@ -1,6 +1,7 @@
 """What the layers below torch need of the device."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 from opstrata.emulator._runtime.memory import Block
@@ -24,6 +25,9 @@ class Runtime(Protocol):
 
     def synchronize(self, device: int) -> None:
         """Wait for all of a GPU's work, which a capture refuses."""
+
+    def estimating(self) -> AbstractContextManager[None]:
+        """Within the block torch's ops go to the estimate, and large ones do not run."""
 
     def block_at(self, address: int) -> Block | None:
         """The memory that holds this address, if the GPU can reach it."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from opstrata.emulator._base.cost import Cost
 from opstrata.emulator._base.findings import (
     Hazard,
     KernelFault,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from opstrata.emulator._engine.address_space import View
     from opstrata.emulator._engine.kernel import Kernel
     from opstrata.emulator._engine.stores import StoreLog
+    from opstrata.emulator._runtime.estimating import Estimation
     from opstrata.emulator._runtime.runtime import Runtime
     from opstrata.platforms import Platform
 
@@ -84,6 +86,38 @@ class EmulatedGpu:
     faults: list[KernelFault] = field(default_factory=list)
     allowed_faults: list[Hazard] = field(default_factory=list, init=False)
     _relatives: Relatives | None = field(default=None, init=False, repr=False, compare=False)
+
+    def estimate(self, call: Callable[[], object]) -> Cost:
+        """Estimate how long this GPU would take for the work that `call` gives it.
+
+        `call` runs once, at its real sizes. Of a large Triton launch only some programs are looked
+        at, and a large torch op is not computed, so what the call returns or writes is unspecified.
+        Its launches are neither checked nor listed. The time is the GPU's alone, from an empty L2,
+        as `triton.testing.do_bench` measures it when the host keeps ahead.
+
+        Args:
+            call: Takes no arguments.
+
+        Returns:
+            The `Cost`, with a `Step` for each launch and op. Print it to see them.
+
+        Raises:
+            Unsupported: For a GPU other than the A100, H100, H200 and B200.
+            RuntimeError: Outside this GPU's own block, or inside another estimate.
+
+        Example:
+            >>> with emulate("h100") as gpu:
+            ...     x = torch.empty(8192, 4096, dtype=torch.bfloat16, device="cuda")
+            ...     print(gpu.estimate(lambda: my_norm(x)))
+        """
+        session = current_session()
+        if session is None or session.gpu is not self:
+            raise RuntimeError("estimate() works only inside the emulate() block of its own GPU")
+        if not callable(call):
+            raise TypeError(
+                f"estimate() takes a function, such as `lambda: f(x)`, got {type(call).__name__}"
+            )
+        return session.estimate(call)
 
     if not TYPE_CHECKING:  # A type checker would take these to mean that any attribute exists.
 
@@ -168,8 +202,24 @@ class Session:
     is_private: bool = True
     tries_each_config: bool = True
     news: News = field(default_factory=News)
+    estimation: "Estimation | None" = None
     _relatives: Relatives | None = None
     _interned: dict[Launch, Launch] = field(default_factory=dict)
+
+    def estimate(self, call: Callable[[], object]) -> Cost:
+        # Imported here, since pytest imports this module in every run and torch takes seconds.
+        from opstrata.emulator._runtime.estimating import Estimation
+
+        assert self.runtime is not None
+        if self.estimation is not None:
+            raise RuntimeError("estimate() cannot be called inside another estimate")
+        estimation = self.estimation = Estimation(self.runtime)
+        try:
+            with self.runtime.estimating():
+                call()
+        finally:
+            self.estimation = None
+        return estimation.cost()
 
     def share_with(self, relatives: Relatives | None) -> None:
         self._relatives = self.gpu._relatives = relatives
@@ -268,6 +318,10 @@ def users_session() -> Session | None:
         if not session.is_private:
             return session
     return None
+
+
+def current_estimation() -> "Estimation | None":
+    return _sessions[-1].estimation if _sessions else None
 
 
 def current_runtime() -> "Runtime | None":

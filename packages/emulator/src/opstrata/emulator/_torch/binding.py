@@ -22,6 +22,7 @@ class Settings(ctypes.Structure):
         ("memory_bytes", c_int64),
         ("reports_waits", c_int64),
         ("skips_work", c_int64),
+        ("is_estimating", c_int64),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from opstrata.emulator._base.imports import patched_on_import
 from opstrata.emulator._base.patching import Patch, patched, variables_set
-from opstrata.emulator._torch import cuda, events, order, smi
+from opstrata.emulator._torch import cuda, estimating, events, order, smi
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.nvml import nvml_patches
 from opstrata.emulator._torch.ops import libraries, registration
@@ -72,6 +72,7 @@ def _in_place_of_cuda(is_beside_real_gpu: bool) -> Iterator[None]:
     addresses.
     """
     events.listen()
+    estimating.listen_for_ops()
     order.name_machinery()
     native().replace_cuda(is_beside_real_gpu)
     native().exchange_attention_choice()

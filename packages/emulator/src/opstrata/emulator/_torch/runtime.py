@@ -34,6 +34,7 @@ class NativeRuntime:
         self.has_warned_of_times = False
         self.captures: dict[int, Capture] = {}  # Those that are running, by number.
         self._skips_work = skips_work
+        self._is_estimating = False
         self._sync_debug_mode = 0
         self._failed_streams: set[int] = set()
 
@@ -69,6 +70,7 @@ class NativeRuntime:
         settings().memory_bytes = 0 if self._skips_work else gpus.memory_bytes(self.platform)
         settings().reports_waits = self._sync_debug_mode
         settings().skips_work = self._skips_work
+        settings().is_estimating = self._is_estimating
         for index, generator in enumerate(self.generators):
             native().set_default_generator(index, generator._cdata)  # type: ignore[attr-defined]
         native().require_initialisation()
@@ -84,6 +86,14 @@ class NativeRuntime:
 
     def set_sync_debug_mode(self, mode: int) -> None:
         self._sync_debug_mode = settings().reports_waits = mode
+
+    @contextmanager
+    def estimating(self) -> Iterator[None]:
+        self._is_estimating = settings().is_estimating = True
+        try:
+            yield
+        finally:
+            self._is_estimating = settings().is_estimating = False
 
     # Devices and streams.
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from opstrata.emulator._base.cost import Bound, Step
 from opstrata.emulator._runtime.races import FIRST_COLLECTIVE_STREAM, Mode
-from opstrata.emulator._runtime.session import report_races
+from opstrata.emulator._runtime.session import current_estimation, report_races
 from opstrata.emulator._torch.binding import native
 from opstrata.emulator._torch.runtime import runtime
 from opstrata.emulator._torch.streams import ExternalStream
@@ -44,6 +45,9 @@ def submit(
 
 def _run_checked(name: str, run: Callable[[], object], layouts: bytes, count: int) -> None:
     run()
+    estimation = current_estimation()
+    if estimation is not None and count:
+        estimation.add(Step(name, 0.0, Bound.HOST, doubts=("a collective's time is left out",)))
     stream = runtime().current_device, runtime().current_stream()
     if native().check_work(name.replace(" ", "_").encode(), *stream, layouts, count):
         report_races()

@@ -12,7 +12,10 @@ from opstrata.emulator._triton.package import Triton
 
 def run_once(call: Callable[[], object], quantiles: Sequence[float] | None = None, **_: Any) -> Any:
     """An autotuner's benchmark. Each config runs and is checked, and with equal times the first
-    one wins."""
+    one wins. During an estimate each is estimated, and the fastest wins."""
+    if (estimation := _session().estimation) is not None:
+        milliseconds = sum(step.us for step in estimation.try_out(call)) / 1000
+        return milliseconds if quantiles is None else [milliseconds] * len(quantiles)
     call()
     if (runtime := _session().runtime) is not None:
         runtime.synchronize(runtime.current_device)  # As timing would, which a capture refuses.

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from opstrata.emulator._analysis.barriers import BarrierCheck
+from opstrata.emulator._analysis.cost.launch import BuiltKernel
 from opstrata.emulator._base.findings import Hazard, Kind, Unsupported
 from opstrata.emulator._engine.kernel import Kernel
 from opstrata.emulator._lowering.target import Target
@@ -13,6 +14,7 @@ from opstrata.emulator._runtime.launching import PreparedLaunch
 from opstrata.emulator._runtime.session import Launch, Session, current_session, unsupported
 from opstrata.emulator._triton.arguments import Pointer, flatten
 from opstrata.emulator._triton.descriptors import problem_with
+from opstrata.emulator._triton.disassembly import disassembled
 from opstrata.emulator._triton.later_stages import laid_out
 from opstrata.emulator._triton.tuning import current_trial
 
@@ -55,6 +57,10 @@ class Launcher:
 
         return BarrierCheck(self._kernel, with_layouts)
 
+    @functools.cached_property
+    def _built(self) -> BuiltKernel:
+        return BuiltKernel(self._kernel, disassembled(self._compiled.triton, self._compiled.real))
+
     def __call__(
         self,
         x: int,
@@ -73,7 +79,7 @@ class Launcher:
             raise RuntimeError(
                 f"{self._compiled.name} was built in an emulate() block that has ended"
             )
-        if session.compiles:
+        if session.compiles or session.estimation is not None:
             self._compiled.require_fit(session.gpu.platform)
         grid = operator.index(x), operator.index(y), operator.index(z)
         self._ask_for_scratch(grid, stream)
@@ -109,7 +115,14 @@ class Launcher:
             _check_descriptors(session, launch, pointers)
         pinned = [each.block for each in pointers if each.block and each.block.device is None]
         prepared = PreparedLaunch(
-            kernel, barriers, launch, parameters, stream or 0, self._is_dependent, pinned
+            kernel,
+            barriers,
+            lambda: self._built,
+            launch,
+            parameters,
+            stream or 0,
+            self._is_dependent,
+            pinned,
         )
         capture = runtime.capture_on_stream(stream) if runtime else None
         if capture is None:

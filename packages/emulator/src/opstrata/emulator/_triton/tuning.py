@@ -7,13 +7,16 @@ from typing import Any
 
 from opstrata.emulator._analysis.agreement import Disagreement, disagreements
 from opstrata.emulator._analysis.trials import Leftovers, Trial
+from opstrata.emulator._base.cost import Step
 from opstrata.emulator._base.findings import Hazard, Kind
 from opstrata.emulator._base.patching import Patch, patched
 from opstrata.emulator._engine.saved_pages import without_modes
+from opstrata.emulator._runtime.estimating import Estimation
 from opstrata.emulator._runtime.session import Session, current_session
 from opstrata.emulator._triton.package import Triton
 
 _CHOSEN, _PASSED_OVER = [1.0] * 3, [float("inf")] * 3  # Times, at the three quantiles.
+_ONLY_FIRST = 'with autotune="first" only its first config was estimated'
 
 
 @dataclass
@@ -23,6 +26,7 @@ class _Tuning:
     has_chosen: bool = False
     first: tuple[Any, Trial] | None = None
     leftovers: Leftovers = field(default_factory=Leftovers)
+    estimates: dict[str, Step] = field(default_factory=dict)  # By config, during an estimate.
 
 
 class _Thread(threading.local):
@@ -46,6 +50,8 @@ def tuning_patches(triton: Triton) -> list[Patch]:
         session = current_session()
         if session is not None and session.probe.config is not None:
             return _run_one_config(session, real_run, tuner, args, kwargs)
+        if session is not None and session.estimation is not None:
+            return _run_best_estimated(session.estimation, real_run, tuner, args, kwargs)
         with patched([(_thread, "tuning", _Tuning())]):
             return real_run(tuner, *args, **kwargs)
 
@@ -60,6 +66,10 @@ def tuning_patches(triton: Triton) -> list[Patch]:
                 return _PASSED_OVER
             tuning.has_chosen = True
             return _CHOSEN
+        if session.estimation is not None:
+            return _estimate_config(
+                session.estimation, tuning, real_bench, tuner, config, args, meta
+            )
         trial = Trial()
         with tuning.leftovers.hidden_from(trial), patched([(_thread, "trial", trial)]):
             times = real_bench(tuner, *args, config=config, **meta)
@@ -140,3 +150,43 @@ def _run_one_config(
             return real_run(tuner, *args, **kwargs)
     finally:
         tuner.cache = remembered
+
+
+def _run_best_estimated(
+    estimation: Estimation, real_run: Callable[..., Any], tuner: Any, args: Any, kwargs: Any
+) -> Any:
+    """Its choices last for this estimate alone, since no config has been checked."""
+    tuning, before = _Tuning(), estimation.last
+    remembered, tuner.cache = tuner.cache, estimation.choices.setdefault(tuner, {})
+    try:
+        with patched([(_thread, "tuning", tuning)]):
+            returned = real_run(tuner, *args, **kwargs)
+    finally:
+        tuner.cache = remembered
+    step = estimation.last
+    if step is not None and step is not before:
+        untried = len(tuner.configs) > 1 and tuning.has_chosen
+        doubts = (*step.doubts, _ONLY_FIRST) if untried else step.doubts
+        estimation.amend_last(configs=tuning.estimates, doubts=doubts)
+    return returned
+
+
+def _estimate_config(
+    estimation: Estimation,
+    tuning: _Tuning,
+    real_bench: Callable[..., Any],
+    tuner: Any,
+    config: Any,
+    args: Any,
+    meta: Any,
+) -> list[float]:
+    def bench(call: Callable[[], object], **_: Any) -> list[float]:
+        launches = [step for step in estimation.try_out(call) if step.lines]
+        if launches:
+            name = " ".join(f"{key}={value}" for key, value in config.all_kwargs().items())
+            tuning.estimates[name] = launches[-1]
+        return [sum(step.us for step in launches) / 1000] * 3
+
+    with patched([(type(tuner), "do_bench", staticmethod(bench))]):
+        times: list[float] = real_bench(tuner, *args, config=config, **meta)
+    return times

@@ -7,6 +7,19 @@
 
 using footprint::Mode;
 
+// In a transposed tile each column is a run that is all on or all off. Otherwise each lane counts
+// as a column.
+inline Index columns_of_tile(const Pointer* pointers, const Byte* mask, Index lanes, Index width) {
+  Index columns = 1;
+  while (columns < lanes && pointers[columns] != pointers[0] + width) columns *= 2;
+  if (columns >= lanes || (mask && std::memcmp(mask, mask + columns, lanes - columns)))
+    return lanes;
+  Pointer stray = 0;
+  for (Index lane = columns; lane < lanes; ++lane)
+    stray |= (pointers[lane] - pointers[lane - columns]) ^ width;
+  return stray ? lanes : columns;
+}
+
 class TouchLog {
  public:
   void note(const Program& program, const Run& run, Mode mode) {
@@ -49,20 +62,6 @@ class TouchLog {
     if (place >= maps_.size()) maps_.resize(place + 1);
     if (!maps_[place]) maps_[place] = std::make_unique<footprint::ByteMap>();
     return *maps_[place];
-  }
-
-  // In a transposed tile each column is a run that is all on or all off. Otherwise each lane counts
-  // as a column.
-  static Index columns_of_tile(const Pointer* pointers, const Byte* mask, Index lanes,
-                               Index width) {
-    Index columns = 1;
-    while (columns < lanes && pointers[columns] != pointers[0] + width) columns *= 2;
-    if (columns >= lanes || (mask && std::memcmp(mask, mask + columns, lanes - columns)))
-      return lanes;
-    Pointer stray = 0;
-    for (Index lane = columns; lane < lanes; ++lane)
-      stray |= (pointers[lane] - pointers[lane - columns]) ^ width;
-    return stray ? lanes : columns;
   }
 
   std::vector<std::unique_ptr<footprint::ByteMap>> maps_;

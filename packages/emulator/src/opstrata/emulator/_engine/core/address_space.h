@@ -58,6 +58,7 @@ struct Allocation {
   bool was_poisoned;   // Whether it came from torch.empty.
   ZeroTable history;
   ZeroTable first_readers;
+  ZeroTable last_touches;
 };
 
 // The bytes of one strided tensor: stretches of `run` bytes, repeated along each of `steps`.

@@ -61,6 +61,7 @@ void define_instructions() {
   define_hints();
   define_math();
   define_memory();
+  define_notes();
   define_shapes();
 }
 
@@ -181,6 +182,13 @@ Status run_launch(Launch* launch, Index until_work, Progress* progress) {
     if (printed) progress->printed = program.lanes<Byte>(printed);
   }
   return status;
+}
+
+// Copies a survey's counts into arrays that start as zeros. Gives its heaviest program's lanes.
+Index read_census(const Launch* launch, Index* blocks, AccessCounts* accesses) {
+  std::ranges::copy(launch->census.blocks, blocks);
+  std::ranges::copy(launch->census.accesses, accesses);
+  return launch->census.heaviest_program;
 }
 
 // For the device. It lasts as long as the launch.

@@ -80,6 +80,7 @@ bool Launch::schedule() {
     return each.state != State::kBlocked || each.blocked_at_version != memory_version;
   };
   if (interleaved_ > 0 && started >= kInterleavedPrograms) return resume_first(is_interleaved);
+  if (settings.survey.stride && work >= settings.survey.budget && waiting_.empty()) return false;
   if (started < total && static_cast<Index>(waiting_.size()) < settings.resident_programs) {
     start_next_program();
     return true;
@@ -110,6 +111,7 @@ void Launch::start_next_program() {
   current_->has_waited = current_->has_released = false;
   current_->unfenced_store = -1;
   races.start(*current_);
+  if (settings.survey.stride) census.start(*current_);
 }
 
 void Launch::set_current_aside() {
@@ -117,6 +119,7 @@ void Launch::set_current_aside() {
   if (current_->state == State::kFinished) {
     idle_iterations = 0;
     races.finish(*current_);
+    if (settings.survey.stride) census.finish(*current_);
     spare_.push_back(std::move(current_));
   } else {
     waiting_.push_back(std::move(current_));
@@ -125,6 +128,10 @@ void Launch::set_current_aside() {
 
 Index Launch::program_id(const Program& program, Index axis) const {
   Index rest = program.number;
+  if (settings.survey.stride > 1) {
+    const Index total = settings.grid[0] * settings.grid[1] * settings.grid[2];
+    rest = static_cast<__int128>(rest + 1) * settings.survey.stride % total;
+  }
   for (Index before = 0; before < axis; ++before) rest /= settings.grid[before];
   const Index place = rest % settings.grid[axis];
   if (settings.grid[axis] == settings.full_grid[axis]) return place;

@@ -7,12 +7,20 @@
 #include <tuple>
 
 #include "checks/barriers.h"
+#include "checks/census.h"
 #include "checks/races.h"
 #include "checks/saved_pages.h"
 #include "checks/touches.h"
 #include "checks/traffic.h"
 #include "core/address_space.h"
 #include "core/machine.h"
+
+// All zero unless the kernel is a survey. Mirrored by `SurveySettings` in binding.py.
+struct SurveySettings {
+  Index stride;  // How far apart in the grid the programs lie that run one after another.
+  Index budget;  // After so much work no more of them start.
+  Index sectors_in_l1;  // Each program's share.
+};
 
 // Mirrored by `Settings` in binding.py.
 struct Settings {
@@ -30,6 +38,7 @@ struct Settings {
   Index has_nan_for_undefined;
   // The codes of the faults that do not end the launch, each between spaces. Null for none.
   const char* allowed_codes;
+  SurveySettings survey;
 };
 
 // Mirrored by `RawFinding` in binding.py. `code` names a message in _analysis/messages.py.
@@ -102,6 +111,7 @@ struct Launch {
   RaceDetector races;
   BarrierLog barriers;
   Traffic traffic;
+  Census census;
   TouchLog touches;
   SavedPages saved;
   std::vector<Finding> findings;

@@ -81,6 +81,8 @@ struct Program {
   bool has_waited = false;    // By `gdc_wait`.
   bool has_released = false;  // By `gdc_launch_dependents`.
   Index unfenced_store = -1;  // Its latest store by several threads, unless a barrier has followed.
+  Index clock = 0;            // In a survey. See census.cpp.
+  Index weight = 0;           // In a survey: the lanes of the blocks that it has run.
   Index blocked_at_version = 0;
   Index blocked_by = 0;  // The instruction that ends the loop in which it waits.
 
@@ -131,6 +133,7 @@ void define_dots();
 void define_hints();
 void define_math();
 void define_memory();
+void define_notes();
 void define_shapes();
 
 // Calls `function` with a zero of the unsigned type that is `width` bytes wide.

@@ -194,7 +194,7 @@ struct BlockAllocator final : c10::Allocator {
     const c10::DeviceIndex device = is_pinned ? kPinned : thread.device;
     if (size == 0) return {nullptr, torch_device(device)};
     BlockRef block = new_block(device, size);
-    block->is_poisoned = !is_pinned && !settings.skips_work;
+    block->is_poisoned = !is_pinned && !settings.skips_work && !settings.is_estimating;
     // Memory that comes back from a pool may hold what an earlier graph has computed.
     if (block->is_poisoned && !block->is_captured)
       pages::poison(block->begin, pages::rounded_up(size, pages::kAlignment));

@@ -46,6 +46,8 @@ class HostKernel final : public c10::OperatorKernel {
       values = skip(op, values);
     } else if (capture) {
       values = record(op, values, capture);
+    } else if (settings.is_estimating) {
+      values = estimate(op, values, waits);
     } else if (!settings.device_count) {
       run(op, values);
     } else {
@@ -114,6 +116,23 @@ class HostKernel final : public c10::OperatorKernel {
     return results;
   }
 
+  // What the host waits for is always computed, since the host goes on by it.
+  Stack estimate(const c10::OperatorHandle& op, const Stack& arguments, bool waits) const {
+    const bool is_upload = rule_.is_copy && arguments[0].toTensor().is_cuda();
+    bool is_computed = waits && !is_upload;
+    Stack results;
+    if (!is_computed) {
+      results = Outline(op, rule_, arguments).results();
+      is_computed = is_worth_computing(op.schema(), rule_, arguments, results);
+    }
+    if (is_computed) {
+      results = arguments;
+      run_in_order(op, results, waits);
+    }
+    tell_of_op(op, arguments, results, is_computed, waits);
+    return results;
+  }
+
   Stack skip(const c10::OperatorHandle& op, const Stack& arguments) const {
     const bool is_upload = rule_.is_copy && arguments[0].toTensor().is_cuda();
     const bool reads =
@@ -156,6 +175,7 @@ void allocate(const c10::OperatorHandle& op, Stack* stack) {
       at::detail::empty_generic(sizes, device_allocator(), c10::DispatchKeySet(DispatchKey::CUDA),
                                 type, options[4].toOptional<c10::MemoryFormat>());
   list_storage(made.storage());
+  if (settings.is_estimating) make_up_values(made);
   push_results(stack, {std::move(made)});
 }
 

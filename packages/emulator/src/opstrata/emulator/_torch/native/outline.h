@@ -6,6 +6,7 @@
 #include <ATen/core/function.h>
 
 #include "computing.h"
+#include "estimating.h"
 #include "host_view.h"
 #include "order/op_work.h"
 #include "python.h"
@@ -23,6 +24,7 @@ inline Tensor empty_on_device(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   Tensor made = at::detail::empty_strided_generic(sizes, strides, device_allocator(),
                                                   c10::DispatchKeySet(DispatchKey::CUDA), dtype);
   list_storage(made.storage());
+  if (settings.is_estimating) make_up_values(made);
   return made;
 }
 
@@ -121,6 +123,11 @@ class Step {
 
   void replay() const {
     const OnDevice on_device(device_);
+    if (settings.is_estimating) {
+      const bool is_computed = is_worth_computing(op_.schema(), rule_, arguments_, results_);
+      tell_of_op(op_, arguments_, results_, is_computed, /*waits=*/false);
+      if (!is_computed) return;
+    }
     {
       order::OpWork work(op_.schema(), rule_, arguments_, /*are_aliases=*/true);
       Stack stack = arguments_;

@@ -23,25 +23,30 @@ inline std::size_t rounded_up(std::size_t size, std::size_t unit) {
   return (size + unit - 1) / unit * unit;
 }
 
-// A file in memory, of kLeastMapped bytes of poison, or -1.
-inline int poison_file() {
-  static const int file = [] {
-    const int created = memfd_create("poison", MFD_CLOEXEC);
-    const std::vector<std::uint16_t> poison(kLeastMapped / 2, kPoison);
-    return write(created, poison.data(), kLeastMapped) == kLeastMapped ? created : -1;
-  }();
-  return file;
+// A file in memory with these kLeastMapped bytes, or -1.
+inline int file_of(const std::vector<std::uint16_t>& contents) {
+  const int created = memfd_create("pattern", MFD_CLOEXEC);
+  return write(created, contents.data(), kLeastMapped) == kLeastMapped ? created : -1;
 }
 
-// A large block becomes copies of one file, which share their pages until they are written.
-inline void poison(char* begin, std::size_t size) {
+// Make a large block copies of one such file, which share their pages until they are written.
+// Gives the bytes that it has done.
+inline std::size_t map_copies(int file, char* begin, std::size_t size) {
   std::size_t done = 0;
-  while (size >= kLeastMapped && done < size) {
+  while (done < size) {
     const std::size_t length = std::min(kLeastMapped, size - done);
     const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-    if (mmap(begin + done, length, PROT_READ | PROT_WRITE, flags, poison_file(), 0) == MAP_FAILED)
-      break;
+    if (mmap(begin + done, length, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) break;
     done += length;
+  }
+  return done;
+}
+
+inline void poison(char* begin, std::size_t size) {
+  std::size_t done = 0;
+  if (size >= kLeastMapped) {
+    static const int file = file_of(std::vector<std::uint16_t>(kLeastMapped / 2, kPoison));
+    done = map_copies(file, begin, size);
   }
   std::fill_n(reinterpret_cast<std::uint16_t*>(begin + done), (size - done) / 2, kPoison);
 }

@@ -1,0 +1,89 @@
+"""How fast each GPU is: all the constants of the estimate that differ between GPUs."""
+
+from dataclasses import dataclass
+
+from opstrata.emulator._base import gpus
+from opstrata.emulator._base.findings import Unsupported
+from opstrata.platforms import Platform
+
+SECTOR = 32  # Bytes: the least that memory or L2 moves.
+THREADS_RESIDENT = 2048  # On one multiprocessor.
+LAUNCH_US = 2.0  # From the end of one kernel until the next has the GPU.
+START_US = 3.5  # What the first kernel of a call takes more, since none before it hides its start.
+WAIT_US = 12.0  # The GPU idles while a result goes to the host, and the next launch comes back.
+HOST_LINK_BYTES_PER_US = 25e3  # PCIe, with pageable and pinned memory alike.
+_L2_BYTES_PER_CYCLE = 32  # For each multiprocessor, when all of them pull.
+_SMOOTHNESS = 4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One GPU. Its rates are what good kernels sustain, which is less than the data sheet's peak.
+
+    Attributes:
+        memory_tb_per_s: Of a plain copy, counting reads and writes.
+        tensor_tflops: Of a large bfloat16 product.
+        old_tensor_tflops: The same by `mma.sync`, which later GPUs keep for compatibility.
+        memory_latency: In cycles, as is `l2_latency`.
+        l1_bytes: Of each multiprocessor, with its shared memory.
+        fp32_lanes: Of each multiprocessor, as are `fp64_lanes`.
+    """
+
+    platform: Platform
+    clock_mhz: int
+    memory_tb_per_s: float
+    tensor_tflops: float
+    old_tensor_tflops: float
+    memory_latency: int
+    l2_latency: int
+    l2_bytes: int
+    l1_bytes: int
+    fp32_lanes: int
+    fp64_lanes: int
+
+    @property
+    def multiprocessors(self) -> int:
+        return gpus.multiprocessors(self.platform)
+
+    def memory_us(self, size: float) -> float:
+        return size / self.memory_tb_per_s / 1e6
+
+    def l2_us(self, size: float) -> float:
+        return size / (_L2_BYTES_PER_CYCLE * self.multiprocessors * self.clock_mhz)
+
+    def latency(self, missed: float) -> float:
+        """In cycles, of a load of which this share misses L2."""
+        return self.l2_latency + missed * (self.memory_latency - self.l2_latency)
+
+    def kept_in_l2(self, traffic: float) -> float:
+        """The share of some data that L2 still holds once so many other bytes have come in.
+
+        L2 has two halves, and what both use is in both. So it holds from half its size to all.
+        """
+        return min(max(2 - 2 * traffic / self.l2_bytes, 0.0), 1.0)
+
+
+_KIB, _MIB = 2**10, 2**20
+# By the driver's name, and in the order of Hardware's fields.
+_RATES = {
+    "NVIDIA A100-SXM4-80GB": (1.7, 265, 265, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
+    "NVIDIA H100 80GB HBM3": (3.05, 720, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA H200": (4.3, 720, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA B200": (6.9, 1500, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
+}
+
+
+def hardware_of(platform: Platform) -> Hardware:
+    """Raises Unsupported for a GPU whose rates are not known."""
+    card = gpus.card(platform)
+    if card.name in _RATES:
+        return Hardware(platform, card.clock_mhz, *_RATES[card.name])
+    raise Unsupported(
+        f"there is no estimate for the {platform.name}, since there are no recorded times to hold "
+        "one to; there is for the A100, H100, H200 and B200"
+    )
+
+
+def overlapped(*times: float) -> float:
+    """Of things that go on side by side: the longest, and up to a fifth more if two are close."""
+    return float(sum(time**_SMOOTHNESS for time in times) ** (1 / _SMOOTHNESS))

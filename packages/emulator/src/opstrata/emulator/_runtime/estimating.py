@@ -1,0 +1,93 @@
+"""The state of one `EmulatedGpu.estimate`: the steps so far, and what they have left behind."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from opstrata.emulator._analysis.cost.hardware import START_US, Hardware, hardware_of
+from opstrata.emulator._base.cost import Bound, Cost, Step
+from opstrata.emulator._runtime.runtime import Runtime
+
+_SEVERAL_STREAMS = "it is on another stream than the step before, but its time is added to that's"
+
+
+class Estimation:
+    """While this is a session's `estimation`, each launch and op adds a step to it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.hardware: Hardware = hardware_of(runtime.platform)
+        self.is_trial = False  # Of an autotuner's config.
+        self.surveys: dict[Any, Any] = {}  # Those that hold for any launch with the same key.
+        self.choices: dict[Any, dict[Any, Any]] = {}  # Each autotuner's cache.
+        self._runtime = runtime
+        self._steps: list[Step] = []
+        self._stream: tuple[int, int] | None = None
+        self._made_up: set[int] = set()  # Blocks, by their serials.
+        self._traffic = 0
+        self._last_touched: dict[int, int] = {}  # By a tensor's address, the traffic before that.
+        self._lock = threading.Lock()
+
+    def add(self, step: Step, touched: Iterable[int] = (), stream: int | None = None) -> None:
+        """`touched` has the addresses of its tensors. Its stream is by default the current one."""
+        device = self._runtime.current_device
+        place = device, self._runtime.current_stream() if stream is None else stream
+        with self._lock:
+            if not self.is_trial:
+                if self._stream not in (None, place):
+                    step = replace(step, doubts=(*step.doubts, _SEVERAL_STREAMS))
+                self._stream = place
+                self._last_touched.update(dict.fromkeys(touched, self._traffic))
+                self._traffic += step.bytes
+            self._steps.append(step)
+
+    def amend_last(self, **changes: Any) -> None:
+        self._steps[-1] = replace(self._steps[-1], **changes)
+
+    @property
+    def last(self) -> Step | None:
+        return self._steps[-1] if self._steps else None
+
+    def left_in_l2(self, address: int) -> float:
+        """The share of the tensor at this address that earlier steps have left there."""
+        if address not in self._last_touched:
+            return 0.0
+        return self.hardware.kept_in_l2(self._traffic - self._last_touched[address])
+
+    def mark_made_up(self, addresses: Iterable[int]) -> None:
+        """The tensors at these addresses do not hold what the GPU would have computed."""
+        self._made_up.update(self._serials(addresses))
+
+    def is_any_made_up(self, addresses: Iterable[int]) -> bool:
+        return not self._made_up.isdisjoint(self._serials(addresses))
+
+    def _serials(self, addresses: Iterable[int]) -> Iterator[int]:
+        blocks = map(self._runtime.block_at, addresses)
+        return (block.serial for block in blocks if block is not None)
+
+    def try_out(self, call: Callable[[], object]) -> list[Step]:
+        """The steps of an autotuner's trial, which do not count."""
+        kept, was_trial = self._steps, self.is_trial
+        self._steps, self.is_trial = [], True
+        try:
+            call()
+            return self._steps
+        finally:
+            self._steps, self.is_trial = kept, was_trial
+
+    def cost(self) -> Cost:
+        hardware = self.hardware
+        steps = [_with_start(step, 0.0) for step in self._steps]
+        if steps:
+            steps[0] = _with_start(self._steps[0], START_US)
+        rates = hardware.memory_tb_per_s * 1e6, hardware.tensor_tflops * 1e6
+        return Cost(hardware.platform.name, tuple(steps), *rates)
+
+
+def _with_start(step: Step, start_us: float) -> Step:
+    """The step with so much more time for its launch, which is its bound if that is the most."""
+    launch = step.limits.get(Bound.LAUNCH, 0.0) + start_us
+    us, limits = step.us + start_us, {**step.limits, Bound.LAUNCH: launch}
+    configs = {name: _with_start(each, start_us) for name, each in step.configs.items()}
+    bound = Bound.LAUNCH if launch > us / 2 else step.bound
+    return replace(step, us=us, bound=bound, limits=limits, configs=configs)
