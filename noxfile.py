@@ -191,6 +191,22 @@ def tensor_cores(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def estimates(session: nox.Session) -> None:
+    """`gpu.estimate` against times from real GPUs: `nox -s estimates -- FOLDER`."""
+    install(session, ["platforms", "emulator"], extras=False)
+    session.install("-r", "scripts/engines/requirements.txt")
+    session.run("python", "scripts/estimates/error.py", *session.posargs)
+
+
+@nox.session(default=False)
+def catalogue_estimates(session: nox.Session) -> None:
+    """Estimates of the catalogue beside a copy, and beside vLLM's and Liger's Triton kernels."""
+    install(session, list(MODULES), extras=False)
+    session.install("-r", "scripts/engines/requirements.txt")
+    session.run("python", "scripts/estimates/catalogue.py", *session.posargs)
+
+
+@nox.session(default=False)
 def exhaustive(session: nox.Session) -> None:
     """The long forms of the tests that plain `nox` samples."""
     install(session, list(MODULES), extras=True)

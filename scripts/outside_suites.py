@@ -32,7 +32,6 @@ VLLM_FILES = """attention/test_triton_decode_attention attention/test_triton_pre
     mamba/test_causal_conv1d core/test_vit_fp8_quant quantization/test_block_fp8
     quantization/test_triton_scaled_mm quantization/test_awq_triton moe/test_batched_moe
     moe/test_count_expert_num_tokens"""
-ENGINES_NEED = "cloudpickle einops nvidia-ml-py pillow psutil pydantic scipy transformers"
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def op_db_passes(folder: Path) -> bool:
 
 def engines_pass(folder: Path) -> bool:
     """Each engine is installed into a folder of its own, without its compiled dependencies."""
-    install(*ENGINES_NEED.split())
+    install("-r", SCRIPTS / "engines" / "requirements.txt")
     for engine in ("vllm", "sglang", "tokenspeed"):
         if not (folder / f"{engine}-site").exists():
             requirements = SCRIPTS / "engines" / f"{engine}-requirements.txt"

@@ -4,8 +4,8 @@ It reads the rows from standard input, and writes each with its estimate, both a
 """
 
 import json
-import sys
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ import triton
 
 from opstrata.emulator import EmulatedGpu, emulate
 
-TUNED_AT_TOKENS = 4096  # Liger's script warms its mixture up there, and keeps those configs.
+TUNED_AT_TOKENS = 8192  # Liger's script warms its mixture up there, and keeps those configs.
 
 
 def sizes_of(row: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +27,9 @@ def sizes_of(row: dict[str, Any]) -> dict[str, Any]:
     return sizes
 
 
-def timed_call(gpu: EmulatedGpu, kernel: str, mode: str, sizes: dict[str, Any]) -> Callable[[], Any]:
+def timed_call(
+    gpu: EmulatedGpu, kernel: str, mode: str, sizes: dict[str, Any]
+) -> Callable[[], Any]:
     """All that comes before it is done in estimates too, where large tensors cost nothing."""
     made: list[Any] = []
     gpu.estimate(lambda: made.append(getattr(liger_calls, kernel)(sizes)))

@@ -13,9 +13,12 @@ _SEVERAL_STREAMS = "it is on another stream than the step before, but its time i
 
 
 class Estimation:
-    """While this is a session's `estimation`, each launch and op adds a step to it."""
+    """While this is a session's `estimation`, each launch and op adds a step to it.
 
-    def __init__(self, runtime: Runtime) -> None:
+    `made_up` has the serials of the blocks in which any estimate has left values that were made up.
+    """
+
+    def __init__(self, runtime: Runtime, made_up: set[int]) -> None:
         self.hardware: Hardware = hardware_of(runtime.platform)
         self.is_trial = False  # Of an autotuner's config.
         self.surveys: dict[Any, Any] = {}  # Those that hold for any launch with the same key.
@@ -23,7 +26,7 @@ class Estimation:
         self._runtime = runtime
         self._steps: list[Step] = []
         self._stream: tuple[int, int] | None = None
-        self._made_up: set[int] = set()  # Blocks, by their serials.
+        self._made_up = made_up
         self._traffic = 0
         self._last_touched: dict[int, int] = {}  # By a tensor's address, the traffic before that.
         self._lock = threading.Lock()

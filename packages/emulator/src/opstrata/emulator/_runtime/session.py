@@ -204,6 +204,7 @@ class Session:
     news: News = field(default_factory=News)
     estimation: "Estimation | None" = None
     _relatives: Relatives | None = None
+    _made_up: set[int] = field(default_factory=set)
     _interned: dict[Launch, Launch] = field(default_factory=dict)
 
     def estimate(self, call: Callable[[], object]) -> Cost:
@@ -213,7 +214,7 @@ class Session:
         assert self.runtime is not None
         if self.estimation is not None:
             raise RuntimeError("estimate() cannot be called inside another estimate")
-        estimation = self.estimation = Estimation(self.runtime)
+        estimation = self.estimation = Estimation(self.runtime, self._made_up)
         try:
             with self.runtime.estimating():
                 call()

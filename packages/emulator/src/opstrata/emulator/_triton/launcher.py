@@ -79,7 +79,7 @@ class Launcher:
             raise RuntimeError(
                 f"{self._compiled.name} was built in an emulate() block that has ended"
             )
-        if session.compiles or session.estimation is not None:
+        if session.compiles:
             self._compiled.require_fit(session.gpu.platform)
         grid = operator.index(x), operator.index(y), operator.index(z)
         self._ask_for_scratch(grid, stream)

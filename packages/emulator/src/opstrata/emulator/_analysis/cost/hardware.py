@@ -12,7 +12,7 @@ LAUNCH_US = 2.0  # From the end of one kernel until the next has the GPU.
 START_US = 3.5  # What the first kernel of a call takes more, since none before it hides its start.
 WAIT_US = 12.0  # The GPU idles while a result goes to the host, and the next launch comes back.
 HOST_LINK_BYTES_PER_US = 25e3  # PCIe, with pageable and pinned memory alike.
-_L2_BYTES_PER_CYCLE = 32  # For each multiprocessor, when all of them pull.
+_L2_BYTES_PER_CYCLE = 40  # For each multiprocessor, when all of them pull.
 _SMOOTHNESS = 4
 
 
@@ -22,7 +22,7 @@ class Hardware:
 
     Attributes:
         memory_tb_per_s: Of a plain copy, counting reads and writes.
-        tensor_tflops: Of a large bfloat16 product.
+        tensor_tflops: Of the best bfloat16 product.
         old_tensor_tflops: The same by `mma.sync`, which later GPUs keep for compatibility.
         memory_latency: In cycles, as is `l2_latency`.
         l1_bytes: Of each multiprocessor, with its shared memory.
@@ -66,10 +66,10 @@ class Hardware:
 _KIB, _MIB = 2**10, 2**20
 # By the driver's name, and in the order of Hardware's fields.
 _RATES = {
-    "NVIDIA A100-SXM4-80GB": (1.7, 265, 265, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
-    "NVIDIA H100 80GB HBM3": (3.05, 720, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA H200": (4.3, 720, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA B200": (6.9, 1500, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA A100-SXM4-80GB": (1.75, 275, 275, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
+    "NVIDIA H100 80GB HBM3": (3.05, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA H200": (4.3, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA B200": (6.9, 1650, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
 }
 
 

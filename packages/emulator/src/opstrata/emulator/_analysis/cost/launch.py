@@ -161,7 +161,7 @@ def _launch(
     past_l2 = past_l1 * (1 - hardware.kept_in_l2(stack * sample.concurrent))
     spill_latency = _L1_LATENCY + past_l1 * hardware.latency(past_l2)
     latencies = Latencies(hardware.latency(min(missed, 1.0)), spill_latency)
-    warp = time_of_warp(built.instructions, executions, hardware, latencies, binary.stages)
+    warp = time_of_warp(built.instructions, executions, hardware, latencies, binary)
 
     spilt = warp.spill_bytes * binary.warps
     through_l2 = sum(each.through_l2 for each in traffic) / programs + past_l1 * spilt
@@ -170,7 +170,9 @@ def _launch(
     issue = max(warp.issue * binary.warps, cache_lines)
     tensor = flops * _cycles_per_flop(built.instructions, hardware)
     port = through_l2 / _PORT_BYTES_PER_CYCLE
-    computing = max(issue, warp.serial) + tensor
+    computing = max(issue, warp.serial)
+    if tensor:
+        computing = overlapped(computing, tensor + warp.arithmetic * binary.warps)
     if warp.prefetching:
         alone = warp.stalled + overlapped(computing, port, warp.prefetching)
     else:

@@ -2,32 +2,41 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opstrata.emulator._analysis.cost.hardware import Hardware
+from opstrata.emulator._base.cost import Bound
 
 # The tiles among which cuBLAS chooses, each with the share of the best rate that it reaches.
-_TILES = {(128, 256): 1.0, (256, 128): 1.0, (128, 128): 0.95, (64, 128): 0.8, (64, 64): 0.6}
+_TILES = {(128, 256): 0.92, (256, 128): 0.92, (128, 128): 0.88, (64, 128): 0.75, (64, 64): 0.55}
 _LEAST_SPLIT = 512  # Of the inner dimension, where there are too few tiles to fill the GPU.
 _ATTENTION_SHARE = 0.65  # Of the tensor cores' rate. The softmax takes the rest.
-_FMA_SHARE = 0.8  # Of the plain lanes' peak.
+_FMA_SHARE = 0.85  # Of the plain lanes' peak.
 
 Arguments = Mapping[str, Any]
 
 
-def _flops_per_us(operand: Tensor, hardware: Hardware, allows_tf32: bool) -> float:
-    peak_of_lane = 2 * hardware.multiprocessors * hardware.clock_mhz * _FMA_SHARE
+class Product(NamedTuple):
+    """The arithmetic of an op, its time, and which part of the GPU does it."""
+
+    flops: float
+    us: float
+    bound: Bound = Bound.TENSOR_CORES
+
+
+def _flops_per_us(operand: Tensor, hardware: Hardware, allows_tf32: bool) -> tuple[float, Bound]:
+    peak_of_lane = 2 * hardware.multiprocessors * hardware.clock_mhz
     if operand.dtype == torch.float64:
-        return 2 * hardware.fp64_lanes * peak_of_lane
+        return 2 * hardware.fp64_lanes * peak_of_lane, Bound.TENSOR_CORES
     if operand.dtype == torch.float32 and not allows_tf32:
-        return hardware.fp32_lanes * peak_of_lane
-    return hardware.tensor_tflops * 1e6 * 2 / operand.itemsize
+        return hardware.fp32_lanes * peak_of_lane * _FMA_SHARE, Bound.ISSUE
+    return hardware.tensor_tflops * 1e6 * 2 / operand.itemsize, Bound.TENSOR_CORES
 
 
-def _matmul(arguments: Arguments, hardware: Hardware) -> tuple[float, float]:
+def _matmul(arguments: Arguments, hardware: Hardware) -> Product:
     names = next(
         pair
         for pair in (("mat1", "mat2"), ("batch1", "batch2"), ("self", "mat2"))
@@ -37,45 +46,47 @@ def _matmul(arguments: Arguments, hardware: Hardware) -> tuple[float, float]:
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     batch = left.shape[0] if left.dim() == 3 else 1
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    rate = _flops_per_us(left, hardware, allows_tf32) / hardware.multiprocessors
+    rate, bound = _flops_per_us(left, hardware, allows_tf32)
     if any(max(each.stride()[-2:]) * each.itemsize % 16 for each in (left, right)):
-        rate = min(rate, hardware.old_tensor_tflops * 1e6 / 2 / hardware.multiprocessors)
+        rate = min(rate, hardware.old_tensor_tflops * 1e6 / 2)  # No wide loads, and no TMA.
     times = []
     for (height, width), share in _TILES.items():
         tiles = batch * math.ceil(rows / height) * math.ceil(columns / width)
         splits = max(min(hardware.multiprocessors // tiles, depth // _LEAST_SPLIT), 1)
         waves = math.ceil(tiles / hardware.multiprocessors)
-        times.append(waves * 2 * height * width * depth / splits / (rate * share))
-    return 2 * batch * rows * columns * depth, min(times)
+        flops_of_a_wave = 2 * hardware.multiprocessors * height * width * depth / splits
+        times.append(waves * flops_of_a_wave / (rate * share))
+    return Product(2 * batch * rows * columns * depth, min(times), bound)
 
 
-def _attention(products: int, tokens_axis: int) -> Callable[..., tuple[float, float]]:
+def _attention(products: int, tokens_axis: int) -> Callable[..., Product]:
     """Forward has two products for each pair of a query and a key, and backward has five."""
 
-    def cost(arguments: Arguments, hardware: Hardware) -> tuple[float, float]:
+    def cost(arguments: Arguments, hardware: Hardware) -> Product:
         query, key = arguments["query"], arguments["key"]
         keys = arguments.get("max_k") or key.shape[tokens_axis]
         flops = 2.0 * products * query.numel() * keys
         if arguments.get("is_causal") or arguments.get("custom_mask_type"):
             flops /= 2
         rate = hardware.old_tensor_tflops * 1e6 * 2 / query.itemsize
-        return flops, flops / (rate * _ATTENTION_SHARE)
+        return Product(flops, flops / (rate * _ATTENTION_SHARE))
 
     return cost
 
 
-def _convolution(arguments: Arguments, hardware: Hardware) -> tuple[float, float]:
+def _convolution(arguments: Arguments, hardware: Hardware) -> Product:
     """Padding is left out. Backward has a product for the input and one for the weight."""
     source, weight = arguments["input"], arguments["weight"]
     places = source.numel() / source.shape[1]
     if not arguments["transposed"]:
         places /= math.prod(arguments["stride"])
     flops = 2 * places * weight.numel() * sum(arguments.get("output_mask", [True])[:2])
-    return flops, flops / (_flops_per_us(source, hardware, True) * _TILES[64, 64])
+    rate, bound = _flops_per_us(source, hardware, allows_tf32=True)
+    return Product(flops, flops / (rate * _TILES[64, 64]), bound)
 
 
-# For each family of ops: from its arguments, its flops and their microseconds.
-FAMILIES: dict[str, Callable[[Arguments, Hardware], tuple[float, float]]] = {
+# By an op's family. Each takes its arguments by name.
+FAMILIES: dict[str, Callable[[Arguments, Hardware], Product]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "addmm_activation"), _matmul),
     **dict.fromkeys(("scaled_mm", "scaled_mm_v2", "int_mm"), _matmul),
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),

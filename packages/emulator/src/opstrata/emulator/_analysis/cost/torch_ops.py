@@ -71,8 +71,7 @@ class _Needs:
     through_l2: float = 0.0
     instructions: float = _PLAIN
     launches: int = 1
-    flops: float = 0.0
-    tensor_us: float = 0.0
+    product: products.Product | None = None
     doubts: list[str] = field(default_factory=list)
 
     @property
@@ -99,15 +98,16 @@ def estimate_op(call: OpCall, hardware: Hardware, left_in_l2: Callable[[int], fl
         Bound.L2: hardware.l2_us(needs.read + needs.written + needs.again + needs.through_l2),
         Bound.LATENCY: trips * latency / hardware.clock_mhz,
         Bound.ISSUE: issue / hardware.clock_mhz,
-        Bound.TENSOR_CORES: needs.tensor_us,
     }
+    if needs.product is not None:
+        limits[needs.product.bound] = needs.product.us
     launches = needs.launches * LAUNCH_US
     return Step(
         call.op.name().partition(".")[0],
         launches + overlapped(*limits.values()),
         max(limits, key=limits.__getitem__),
         round(moved),
-        round(needs.flops),
+        0 if needs.product is None else round(needs.product.flops),
         {bound: us for bound, us in limits.items() if us} | {Bound.LAUNCH: launches},
         doubts=tuple(needs.doubts),
     )
@@ -229,7 +229,7 @@ def _scan(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
 
 
 def _product(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
-    needs.flops, needs.tensor_us = products.FAMILIES[call.family](call.arguments, hardware)
+    needs.product = products.FAMILIES[call.family](call.arguments, hardware)
     needs.in_flight, needs.instructions = 4 * _VECTOR, 0
 
 

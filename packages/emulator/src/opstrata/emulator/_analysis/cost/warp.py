@@ -1,12 +1,12 @@
 """Time one warp's way through a kernel's machine code, in cycles."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opstrata.emulator._analysis.cost.hardware import Hardware
-from opstrata.emulator._analysis.cost.sass import Instruction
+from opstrata.emulator._analysis.cost.sass import Binary, Instruction
 
 _SCHEDULERS = 4  # Of a multiprocessor. Each issues one instruction of a warp in a cycle.
 _WARP = 32
@@ -39,6 +39,7 @@ class WarpTime:
 
     Attributes:
         issue: The cycles for which it occupies the busiest part of its multiprocessor.
+        arithmetic: The same for its floats alone, which as a rule wait for its products.
         serial: Those that it takes by itself, each instruction waiting for its operands, but for:
         stalled: Those in which it waits for memory.
         prefetching: Those that its asynchronous copies need, which go on beside the rest.
@@ -46,6 +47,7 @@ class WarpTime:
     """
 
     issue: float
+    arithmetic: float
     serial: float
     stalled: float
     prefetching: float
@@ -57,18 +59,25 @@ def time_of_warp(
     executions: Sequence[float],
     hardware: Hardware,
     latencies: Latencies,
-    stages: int,
+    binary: Binary,
 ) -> WarpTime:
     run = [(each, count) for each, count in zip(instructions, executions, strict=True) if count]
-    serial, stalled = _waits(run, hardware, latencies)
+    serial, stalled = _waits(run, hardware, latencies, max(binary.warps / _SCHEDULERS, 1))
     spills = (count * each.width for each, count in run if each.opcode in ("LDL", "STL"))
-    prefetching = _exposed_copies(run, stages) * latencies.load
-    return WarpTime(_issue(run, hardware), serial, stalled, prefetching, _WARP * sum(spills))
+    busy = _busy_cycles(run, hardware)
+    return WarpTime(
+        issue=max(busy.values(), default=0.0),
+        arithmetic=max(busy["fp32"], busy["special"]),
+        serial=serial,
+        stalled=stalled,
+        prefetching=_exposed_copies(run, binary.stages) * latencies.load,
+        spill_bytes=_WARP * sum(spills),
+    )
 
 
-def _issue(run: list[tuple[Instruction, float]], hardware: Hardware) -> float:
+def _busy_cycles(run: list[tuple[Instruction, float]], hardware: Hardware) -> dict[str, float]:
     lanes = {"fp32": hardware.fp32_lanes, "fp64": hardware.fp64_lanes, "integer": 64, "special": 16}
-    busy: dict[str, float] = Counter()
+    busy: dict[str, float] = defaultdict(float)
     for instruction, count in run:
         busy["schedulers"] += count / _SCHEDULERS
         pipe = _PIPE_OF.get(instruction.opcode)
@@ -76,7 +85,7 @@ def _issue(run: list[tuple[Instruction, float]], hardware: Hardware) -> float:
             busy[pipe] += count * max(_WARP * _bytes_of(instruction) / _L1_BYTES_PER_CYCLE, 1)
         elif pipe is not None:
             busy[pipe] += count * _WARP / lanes[pipe]
-    return max(busy.values(), default=0.0)
+    return busy
 
 
 def _bytes_of(access: Instruction) -> int:
@@ -86,9 +95,12 @@ def _bytes_of(access: Instruction) -> int:
 
 
 def _waits(
-    run: list[tuple[Instruction, float]], hardware: Hardware, latencies: Latencies
+    run: list[tuple[Instruction, float]], hardware: Hardware, latencies: Latencies, turn: float
 ) -> tuple[float, float]:
-    """Issue the instructions in order, once each, and weigh each wait by how often it comes."""
+    """Issue the instructions in order, once each, and weigh each wait by how often it comes.
+
+    The program's warps share the schedulers, so each has its `turn` only every few cycles.
+    """
     far = {"LDG": latencies.load, "ATOMG": latencies.load, "LDL": latencies.spill}
     # For each register: when it is ready, how often it is written, and whether that is by memory.
     pending: dict[str, tuple[float, float, bool]] = {}
@@ -102,7 +114,7 @@ def _waits(
             stalled += wait * min(count, writes)
         else:
             serial += wait * min(count, writes)
-        own = _ON_CHIP_LATENCY if opcode == "BAR" else 1
+        own = _ON_CHIP_LATENCY if opcode == "BAR" else turn
         serial += own * count
         now += wait + own
         if opcode == "MEMBAR":  # It waits until L2 has the thread's earlier writes.
@@ -111,7 +123,7 @@ def _waits(
         if instruction.result is not None and "MMA" not in opcode:
             near = _ON_CHIP_LATENCY if opcode in _ON_CHIP else _ARITHMETIC_LATENCY
             for register in _results(instruction, opcode in far):
-                pending[register] = now - 1 + far.get(opcode, near), count, opcode in far
+                pending[register] = now - turn + far.get(opcode, near), count, opcode in far
     return serial, stalled
 
 
