@@ -59,7 +59,7 @@ class SurveyedLaunch:
     def _memory(self) -> AddressSpace:
         return AddressSpace(self._arguments, self._built.kernel.uses, self._allocation_at)
 
-    def _settings(self, stride: int = 0) -> Settings:
+    def _settings(self, memory: AddressSpace, stride: int = 0) -> Settings:
         hardware = self._estimation.hardware
         sectors_in_l1 = int(self._built.l1_bytes(hardware)) // SECTOR
         return Settings(
@@ -68,6 +68,7 @@ class SurveyedLaunch:
             is_sampled=True,
             resident_programs=self._concurrent,
             multiprocessors=hardware.multiprocessors,
+            has_signals=memory.has_signals,
             has_exact_dots=True,
             allowed_codes=_ALL_CODES,
             survey=SurveySettings(stride, _WORK_OF_A_SURVEY, sectors_in_l1),
@@ -80,9 +81,10 @@ class SurveyedLaunch:
         if key in known:
             sample: Sample = known[key]
             return sample
-        leading = spread = surveyor.run(self._settings(stride=1), memory)
+        leading = spread = surveyor.run(self._settings(memory, stride=1), memory)
         if leading.programs < self._programs and leading.is_finished:
-            scattered = surveyor.run(self._settings(_stride_over(self._programs)), self._memory())
+            settings = self._settings(memory, _stride_over(self._programs))
+            scattered = surveyor.run(settings, self._memory())
             if scattered.is_finished:  # It is not if programs wait for their neighbours.
                 spread = scattered
         sample = Sample(self._programs, self._concurrent, leading, spread)
@@ -116,7 +118,8 @@ class SurveyedLaunch:
         work = self._programs * self._built.surveyor.mean_lanes(sample.spread)
         is_run = work <= most and sample.leading.is_finished
         if is_run:
-            kernel.run(self._settings(), self._memory(), _ignore, _ignore)
+            memory = self._memory()
+            kernel.run(self._settings(memory), memory, _ignore, _ignore)
         if not is_run or estimation.is_any_made_up(view.address for view in used.values()):
             estimation.mark_made_up(used[number].address for number in written)
 

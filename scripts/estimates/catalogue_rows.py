@@ -1,0 +1,107 @@
+"""Estimate the catalogue's ops, a copy of their bytes, and their peers, on the current GPU.
+
+It runs under the emulator with vLLM's preset, and writes a line of JSON for each case.
+"""
+
+import argparse
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import peers
+import torch
+
+from opstrata import kernels
+from opstrata.emulator import Cost, EmulatedGpu, current_gpu
+from opstrata.signatures import get_input_generator
+
+TOKENS = (1, 64, 512, 8192)
+SEQUENCES = (1, 64, 512)  # For the ops that take one row of logits for each.
+HEADS = {"query_heads": 32, "kv_heads": 8, "head_size": 128}
+CACHE = {"kv_heads": 8, "head_size": 128}
+MIXTURE = {"experts": 128, "top_k": 8}
+
+# Llama-3.1-8B's sizes and Qwen3-30B-A3B's mixture. Each op has its token counts and other sizes.
+CASES: dict[str, list[tuple[tuple[int, ...], dict[str, int]]]] = {
+    "rms_norm": [(TOKENS, {"hidden": 4096})],
+    "fused_add_rms_norm": [(TOKENS, {"hidden": 4096})],
+    "silu_and_mul": [(TOKENS, {"intermediate": 14336})],
+    "gelu_and_mul": [(TOKENS, {"intermediate": 14336})],
+    "rope": [(TOKENS, HEADS | {"max_position": 8192})],
+    "quantize_fp8": [(TOKENS, {"hidden": 4096, "group_size": 128})],
+    "write_kv_cache": [(TOKENS, CACHE)],
+    "write_fp8_kv_cache": [(TOKENS, CACHE)],
+    "softmax": [(SEQUENCES, {"vocab": 128256})],
+    "apply_penalties": [(SEQUENCES, {"vocab": 128256})],
+    "get_token_bin_counts_and_mask": [(SEQUENCES, {"vocab": 128256})],
+    "sample": [(SEQUENCES, {"vocab": 128256})],
+    "paged_attention": [(SEQUENCES, HEADS | {"context": 2048})],
+    "varlen_attention": [((512, 8192), HEADS), ((1, 64), HEADS | {"context": 4096})],
+    "scaled_mm": [(TOKENS, {"hidden": 4096, "intermediate": 14336})],
+    "route_experts": [(TOKENS, MIXTURE)],
+    "fused_moe": [(TOKENS, MIXTURE | {"hidden": 2048, "expert_width": 768})],
+}
+NEED_FP8 = ("quantize_fp8", "write_fp8_kv_cache", "scaled_mm")
+
+
+def made_cheaply(gpu: EmulatedGpu, make: Callable[[], Any]) -> Any:
+    """Inside an estimate large tensors of floats are noise, and cost neither time nor memory."""
+    made = []
+    gpu.estimate(lambda: made.append(make()))
+    return made[0]
+
+
+def triton_us(cost: Cost) -> float:
+    """A peer's torch ops are left out. In an engine they would be CUDA kernels, or not needed."""
+    return sum(step.us for step in cost.steps if step.lines)
+
+
+def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int], peer: bool) -> dict[str, Any]:
+    op = getattr(kernels, name)
+    inputs = get_input_generator("opstrata", name, torch.bfloat16, {}, device="cuda")
+    arguments = made_cheaply(gpu, lambda: inputs.generate(**shape))
+    if name == "gelu_and_mul":
+        arguments["approximate"] = "tanh"  # Liger has only that form.
+    if name == "sample":  # Its work depends on the values, so they are real.
+        arguments = inputs.generate(**shape)
+    least = inputs.cost(op.bind(**arguments)).bytes
+    source = torch.empty(least // 2, dtype=torch.uint8, device="cuda")
+    with op.use("triton"):
+        own = gpu.estimate(lambda: op(**arguments))
+    row = {"op": name, **shape, "least": least, "us": own.us, "bound": own.bound, "text": str(own)}
+    row |= {"bytes": own.bytes, "copy": gpu.estimate(source.clone).us}
+    if peer and hasattr(peers, name):
+        try:
+            theirs = gpu.estimate(made_cheaply(gpu, lambda: getattr(peers, name)(**arguments)))
+        except RuntimeError as error:  # Liger's softmax refuses a row as wide as a vocabulary.
+            return row | {"peer_text": str(error)}
+        row |= {"peer": triton_us(theirs), "peer_text": str(theirs)}
+    return row
+
+
+def shapes(gpu: EmulatedGpu, names: list[str]) -> Iterator[tuple[str, dict[str, int]]]:
+    for name in names or CASES:
+        if name not in NEED_FP8 or "fp8" in gpu.platform.features:
+            for counts, sizes in CASES[name]:
+                yield from ((name, {"tokens": tokens, **sizes}) for tokens in counts)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("ops", nargs="*")
+    parser.add_argument("--no-peers", action="store_true")
+    options, gpu = parser.parse_intermixed_args(), current_gpu()
+    assert gpu is not None
+    warnings.simplefilter("ignore")
+    with options.results.open("w") as results:
+        for name, shape in shapes(gpu, options.ops):
+            row = estimate_case(gpu, name, shape, not options.no_peers)
+            print(json.dumps(row), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()
