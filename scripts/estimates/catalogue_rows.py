@@ -14,7 +14,7 @@ import peers
 import torch
 
 from opstrata import kernels
-from opstrata.emulator import Cost, EmulatedGpu, current_gpu
+from opstrata.emulator import EmulatedGpu, current_gpu
 from opstrata.signatures import get_input_generator
 
 TOKENS = (1, 64, 512, 8192)
@@ -53,9 +53,19 @@ def made_cheaply(gpu: EmulatedGpu, make: Callable[[], Any]) -> Any:
     return made[0]
 
 
-def triton_us(cost: Cost) -> float:
-    """A peer's torch ops are left out. In an engine they would be CUDA kernels, or not needed."""
-    return sum(step.us for step in cost.steps if step.lines)
+def copy_of(size: int) -> Callable[[], object]:
+    """A call that reads and writes so many bytes in all."""
+    return torch.empty(max(size // 2, 1), dtype=torch.uint8, device="cuda").clone
+
+
+def estimate_peer(gpu: EmulatedGpu, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Only its Triton kernels count, and a copy in place of each CUDA kernel that it needs."""
+    cost = gpu.estimate(made_cheaply(gpu, lambda: getattr(peers, name)(**arguments)))
+    us = sum(step.us for step in cost.steps if step.lines)
+    if name == "fused_moe":
+        copies = list(map(copy_of, peers.cuda_bytes_of_fused_moe(**arguments)))
+        us += gpu.estimate(lambda: [copy() for copy in copies]).us
+    return {"peer": us, "peer_text": str(cost)}
 
 
 def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int], peer: bool) -> dict[str, Any]:
@@ -67,18 +77,11 @@ def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int], peer: bool
     if name == "sample":  # Its work depends on the values, so they are real.
         arguments = inputs.generate(**shape)
     least = inputs.cost(op.bind(**arguments)).bytes
-    source = torch.empty(least // 2, dtype=torch.uint8, device="cuda")
     with op.use("triton"):
         own = gpu.estimate(lambda: op(**arguments))
     row = {"op": name, **shape, "least": least, "us": own.us, "bound": own.bound, "text": str(own)}
-    row |= {"bytes": own.bytes, "copy": gpu.estimate(source.clone).us}
-    if peer and hasattr(peers, name):
-        try:
-            theirs = gpu.estimate(made_cheaply(gpu, lambda: getattr(peers, name)(**arguments)))
-        except RuntimeError as error:  # Liger's softmax refuses a row as wide as a vocabulary.
-            return row | {"peer_text": str(error)}
-        row |= {"peer": triton_us(theirs), "peer_text": str(theirs)}
-    return row
+    row |= {"bytes": own.bytes, "copy": gpu.estimate(copy_of(least)).us}
+    return row | estimate_peer(gpu, name, arguments) if peer and hasattr(peers, name) else row
 
 
 def shapes(gpu: EmulatedGpu, names: list[str]) -> Iterator[tuple[str, dict[str, int]]]:

@@ -136,3 +136,10 @@ def apply_penalties(logits: Tensor, repetition: Tensor, **_: Any) -> Call:
     places = rows, torch.zeros_like(rows), torch.zeros_like(rows)
     factors = [repetition.float()] * 3
     return lambda: penalties.apply_penalties(logits, *places, *factors, mask, counts)
+
+
+def cuda_bytes_of_fused_moe(x: Tensor, down: Tensor, ids: Tensor, **_: Any) -> list[int]:
+    """What vLLM's CUDA kernels move to group the tokens, for the activation, and for the sum."""
+    choices, (hidden, width) = ids.numel(), down.shape[1:]
+    activation, total = 3 * choices * width, (choices + len(x)) * hidden
+    return [2 * ids.nbytes, activation * x.itemsize, total * x.itemsize]

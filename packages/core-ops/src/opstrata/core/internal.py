@@ -8,5 +8,7 @@ from opstrata.core._checking.breaches import (
     wrong_strides,
 )
 from opstrata.core._registry.table import definitions
+from opstrata.core._selection import overrides
 
-__all__ = ["Breach", "InputSnapshot", "aliases", "definitions", "differences", "wrong_strides"]
+__all__ = ["Breach", "InputSnapshot", "aliases", "differences", "wrong_strides"]
+__all__ += ["definitions", "overrides"]

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opstrata.kernels._launch_settings import on_settings_change
 from opstrata.kernels._replay import ALIGNMENT, MISSED, Launch, write_replay
 from opstrata.kernels._triton_runtime import TritonRuntime, find_runtime
-from opstrata.platforms import on_platform_change
 
 _MOST_KEYS = 512  # For each op. A new token count makes a new one.
 _MOST_FOR_A_KEY = 12
@@ -86,7 +86,7 @@ class _Recordings:
     def __init__(self, launcher: Callable[..., Any]) -> None:
         self._launcher = launcher
         self.forget()
-        on_platform_change(self.forget)
+        on_settings_change(self.forget)
 
     def forget(self) -> None:
         self.runtime: TritonRuntime | None = None

@@ -6,18 +6,16 @@ being so. That is wanted for strides, which decide the width of a load. Every in
 the token count is therefore named in `do_not_specialize`, or goes through `inner_sizes`.
 """
 
-import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.platforms import Platform
+from opstrata.kernels._launch_settings import Table
+from opstrata.platforms import Platform, get_platform
 
-# 16 elements for each thread of four 32-wide warps, or 8 for AMD's 64-wide ones: 128 bits or more.
-_LEAST_TILE = 2048
-_ELEMENTS_PER_WARP = 512
 _MOST_WARPS = 16  # 1024 threads on AMD
 _LOOP_BLOCK = 8192
 
@@ -32,15 +30,28 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-@functools.lru_cache(maxsize=1024)
-def row_tile(width: int, widest: int) -> Mapping[str, int]:
+class RowShare(NamedTuple):
+    """The least number of elements that a program takes, and how many each of its warps does."""
+
+    least_tile: int
+    per_warp: int
+
+
+def row_shares(name: str, **rows: RowShare) -> Table[RowShare]:
+    """As a rule 16 elements for each thread of four warps, or 8 on AMD: 128 bits or more."""
+    others = [RowShare(1024, 256), RowShare(2048, 256), RowShare(4096, 512), RowShare(4096, 1024)]
+    return Table(name, RowShare(2048, 512), others, **rows)
+
+
+def row_tile(shares: Table[RowShare], like: Tensor, width: int, widest: int) -> Mapping[str, int]:
     """Launch settings for a [ROWS, BLOCK] tile, in which short rows share a program.
 
     A row of more than `widest` elements takes several blocks.
     """
+    share = shares.row(get_platform(like.device))
     block = power_of_two(width) if width <= widest else min(widest, _LOOP_BLOCK)
-    rows = max(_LEAST_TILE // block, 1)
-    warps = min(rows * block // _ELEMENTS_PER_WARP, _MOST_WARPS)
+    rows = max(share.least_tile // block, 1)
+    warps = min(rows * block // share.per_warp, _MOST_WARPS)
     return {"ROWS": rows, "BLOCK": block, "num_warps": warps}
 
 

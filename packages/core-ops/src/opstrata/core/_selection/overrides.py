@@ -1,6 +1,7 @@
 """Process-wide overrides of selection: the environment, and the loaded profile."""
 
 import os
+from collections.abc import Callable
 
 from opstrata.core._registry.table import definitions, forget_plans
 from opstrata.core._schema.names import DEFAULT_NAMESPACE, warn_of_typos
@@ -9,6 +10,7 @@ from opstrata.core._selection.profile import Profile, read_profile
 KERNELS_VARIABLE = "OPSTRATA_KERNELS"
 
 _profiles: list[Profile | None] = []  # Empty until a profile is loaded or first wanted.
+profile_listeners: list[Callable[[], object]] = [forget_plans]
 
 
 def names_in(variable: str) -> list[str]:
@@ -35,4 +37,5 @@ def active_profile() -> Profile | None:
 
 def set_profile(profile: Profile | None) -> None:
     _profiles[:] = [profile]
-    forget_plans()
+    for listener in profile_listeners:
+        listener()

@@ -53,6 +53,7 @@ class Profile:
     path: str
     hardware: Mapping[str, Any]
     rules: list[Rule]
+    launch_settings: Mapping[str, Any]  # By a table's name. The catalogue's kernels read them.
     _warned: bool = field(default=False, init=False)
 
     def suits(self, platform: Platform) -> bool:
@@ -71,8 +72,7 @@ class Profile:
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
     """Raises ValueError for a file that is damaged, no profile, or of a newer format."""
-    file = Path(path)
-    with file.open("rb") as stream:
+    with (file := Path(path)).open("rb") as stream:
         content = stream.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ValueError(f"{file} is no profile: it is over the limit of {MAX_BYTES >> 20} MiB")
@@ -84,6 +84,7 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
         if version <= FORMAT_VERSION:
             rules = [_rule(each) for each in _field(data, "rules", list)]
             hardware = _field(data, "hardware", dict)
+            settings = _field({"launch_settings": {}} | data, "launch_settings", dict)
             kind, name = _field(hardware, "kind", str), _field(hardware, "name", str)
     except (ValueError, RecursionError) as error:
         raise ValueError(
@@ -95,7 +96,7 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
             f"{FORMAT_VERSION}; upgrade it, or tune again with this release"
         )
     rules.sort(key=lambda rule: (not rule.dtypes, rule.first))  # With no dtype it is a last resort.
-    profile = Profile(str(file), hardware, rules)
+    profile = Profile(str(file), hardware, rules, settings)
     here = get_platform("cpu" if kind == "cpu" else None)
     if not profile.suits(here):
         profile.warn(f"was measured on {name}, not {here.name}; the defaults apply")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from opstrata.emulator._analysis.cost.hardware import START_US, Hardware, hardware_of
+from opstrata.emulator._analysis.cost.hardware import Hardware, hardware_of
 from opstrata.emulator._base.cost import Bound, Cost, Step
 from opstrata.emulator._runtime.runtime import Runtime
 
@@ -82,7 +82,7 @@ class Estimation:
         hardware = self.hardware
         steps = [_with_start(step, 0.0) for step in self._steps]
         if steps:
-            steps[0] = _with_start(self._steps[0], START_US)
+            steps[0] = _with_start(self._steps[0], hardware.start_us)
         rates = hardware.memory_tb_per_s * 1e6, hardware.tensor_tflops * 1e6
         return Cost(hardware.platform.name, tuple(steps), *rates)
 

@@ -33,5 +33,5 @@ def _dump(triton: Triton, cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.cubin")
         file.write_bytes(cubin)
-        outputs = [subprocess.check_output([*command, file]) for command in commands]
-    return b"".join(outputs).decode(errors="replace")
+        runs = [subprocess.run([*each, file], capture_output=True, check=True) for each in commands]
+    return b"".join(run.stdout for run in runs).decode(errors="replace")

@@ -11,10 +11,12 @@ from opstrata.kernels._tiles import (
     inner_sizes,
     load_columns,
     row_offsets,
+    row_shares,
     row_tile,
 )
 
 _WIDEST = 2048
+_SHARES = row_shares("activation")
 
 
 def launch(gpu: Gpu, x: Tensor, activation: str) -> Tensor:
@@ -22,7 +24,7 @@ def launch(gpu: Gpu, x: Tensor, activation: str) -> Tensor:
     out = gpu.empty((*x.shape[:-1], width), x.dtype)
     if not (elements := out.numel()):
         return out
-    rows, tile = elements // width, row_tile(width, _WIDEST)
+    rows, tile = elements // width, row_tile(_SHARES, x, width, _WIDEST)
     programs = cdiv(rows, tile["ROWS"]) * cdiv(width, tile["BLOCK"])
     gpu.launch(
         gated_kernel,

@@ -1,17 +1,26 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""What both attention kernels share: the joining of a sequence's splits, and the soft cap.
+"""What both attention kernels share: the joining of splits, the precision and the soft cap.
 
 A split leaves three things for each query head: its greatest score, the total of its weights, and
-the weighted sum of its values.
+the weighted sum of its values. Where one split has all the keys it writes the result itself, and
+leaves only the total `FINISHED`.
 """
 
 import triton
 import triton.language as tl
 
 from opstrata.kernels._tiles import safe_shift
+from opstrata.platforms import Platform
 
 MOST_SPLITS = 128
 SPLITS_PER_STEP = 16
+FINISHED = tl.constexpr(-1.0)
+
+
+def precision_of(itemsize: int, block: int, platform: Platform) -> str:
+    """Three tf32 passes reach float32's accuracy, while there are registers for them. AMD's matrix
+    cores take float32 as it is."""
+    return "tf32x3" if itemsize == 4 and block <= 128 and platform.is_cuda() else "ieee"
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -28,6 +37,8 @@ def join_kernel(
     head = tl.program_id(0).to(tl.int64)
     statistics += head * splits * 2
     sums += head * splits * SIZE
+    if tl.load(statistics + 1) == FINISHED:
+        return
     every = tl.arange(0, MOST_SPLITS)
     peaks = tl.load(statistics + 2 * every, mask=every < splits, other=-float("inf"))
     shift = safe_shift(tl.max(peaks))
@@ -58,3 +69,9 @@ def tanh(x):
         small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, decay - 1.0, 1.0 - decay)
     )
     return above / tl.where(small, 945.0 + square * (420.0 + 15.0 * square), 1.0 + decay)
+
+
+@triton.jit
+def flushing_exp(x):
+    """`tl.exp` spends three more instructions on results below 1e-38, which no softmax needs."""
+    return tl.exp2(x * 1.4426950408889634)

@@ -1,19 +1,27 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Decode attention in two launches: each split of a sequence, then the splits joined.
+"""Decode attention. A long sequence is split, and a second launch then joins the splits.
 
 The products are transposed, with tokens along the rows and a KV head's query heads along the
 columns. Hopper's `wgmma` needs 64 rows, which a few query heads could not fill.
 """
 
-import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.kernels._attention.splits import MOST_SPLITS, SPLITS_PER_STEP, join_kernel, tanh
+from opstrata.kernels._attention.splits import (
+    FINISHED,
+    MOST_SPLITS,
+    SPLITS_PER_STEP,
+    join_kernel,
+    precision_of,
+    tanh,
+)
+from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
@@ -21,21 +29,39 @@ from opstrata.kernels._tiles import (
     power_of_two,
     safe_shift,
 )
-from opstrata.platforms import get_platform
+from opstrata.platforms import Platform, get_platform
 
-# By element size and head size: tokens in a step, warps, pipeline stages and, on NVIDIA, how to
-# multiply float32. Three tf32 passes reach its accuracy, while there are registers for them. The
-# load of page numbers takes two of the stages, so with fewer than five nothing is fetched ahead.
+
+class _Step(NamedTuple):
+    """The load of page numbers takes two stages, so with fewer than five none is fetched ahead."""
+
+    tokens: int
+    warps: int
+    stages: int
+
+
+# By element size and head size.
 _STEPS = {
-    (2, 64): (64, 4, 5, "ieee"),
-    (2, 128): (64, 4, 5, "ieee"),
-    (2, 256): (32, 4, 5, "ieee"),
-    (4, 64): (32, 8, 1, "tf32x3"),
-    (4, 128): (32, 8, 1, "tf32x3"),
-    (4, 256): (16, 8, 1, "ieee"),
+    (2, 64): Table(
+        "paged_attention.64",
+        _Step(64, 4, 5),
+        [_Step(128, 4, 5), _Step(64, 4, 7)],
+        amd=_Step(64, 4, 1),
+    ),
+    (2, 128): Table(
+        "paged_attention.128",
+        _Step(64, 4, 5),
+        [_Step(32, 4, 5), _Step(64, 4, 3)],
+        amd=_Step(64, 4, 1),
+    ),
+    (2, 256): Table("paged_attention.256", _Step(32, 4, 5), amd=_Step(32, 4, 1)),
+    (4, 64): Table("paged_attention.float32.64", _Step(32, 8, 1)),
+    (4, 128): Table("paged_attention.float32.128", _Step(32, 8, 1)),
+    (4, 256): Table("paged_attention.float32.256", _Step(16, 8, 1)),
 }
 _HEADS = 16  # query heads in a program; the least that every target's `tl.dot` takes
 _SHORTEST_SPAN = 32  # tokens in a split
+_SPAN_ON_A_FULL_GPU = 2048  # Then splits serve only to even out the lengths of the sequences.
 _PROGRAMS_PER_MULTIPROCESSOR = 16  # Several waves, so that the last and partial one matters little.
 
 
@@ -57,7 +83,7 @@ def launch(
     group, capacity = heads // kv_heads, page_table.shape[1] * page_size
     window = capacity if window is None else min(window, capacity)
     platform = get_platform(query.device)
-    tile = _tile(group, size, query.element_size(), platform.kind)
+    tile = _tile(group, size, query.element_size(), platform)
 
     # The lengths are on the device, so the grid allows for the longest that the table can hold.
     programs = batch * kv_heads * cdiv(group, _HEADS)
@@ -66,9 +92,12 @@ def launch(
     span, to_fill = _least_span(group), power_of_two(cdiv(multiprocessors(platform), programs))
     if window // span < to_fill:
         span, wanted = _SHORTEST_SPAN, to_fill
+    elif programs >= 2 * multiprocessors(platform):
+        span = _SPAN_ON_A_FULL_GPU
     splits = max(min(wanted, window // span, MOST_SPLITS), 1)
-    sums = gpu.empty((batch, heads, splits, size), torch.float32)
-    statistics = gpu.empty((batch, heads, splits, 2), torch.float32)
+    joined = batch if splits > 1 else 0
+    sums = gpu.empty((joined, heads, splits, size), torch.float32)
+    statistics = gpu.empty((joined, heads, splits, 2), torch.float32)
     gpu.launch(
         attend_kernel,
         (programs, splits),
@@ -77,6 +106,7 @@ def launch(
         value_cache,
         page_table,
         seq_lens,
+        out,
         sums,
         statistics,
         query.stride(),
@@ -94,18 +124,11 @@ def launch(
         kv_heads,
         **tile,
     )
-    gpu.launch(
-        join_kernel,
-        (batch * heads,),
-        sums,
-        statistics,
-        out,
-        splits,
-        size,
-        tile["BLOCK"],
-        MOST_SPLITS,
-        SPLITS_PER_STEP,
-    )
+    joining = sums, statistics, out, splits, size, tile["BLOCK"], MOST_SPLITS, SPLITS_PER_STEP
+    if splits > 1:
+        gpu.launch(join_kernel, (batch * heads,), *joining)
+    else:
+        gpu.compile(join_kernel, *joining)
     return out
 
 
@@ -114,12 +137,9 @@ def _least_span(group: int) -> int:
     return 64 * min(max(power_of_two(group), 4), _HEADS)
 
 
-@functools.lru_cache(maxsize=256)
-def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, object]:
+def _tile(group: int, size: int, itemsize: int, platform: Platform) -> Mapping[str, object]:
     block = max(power_of_two(size), 16)
-    tokens, warps, stages, precision = _STEPS[itemsize, max(block, 64)]
-    if kind != "cuda":  # AMD's matrix cores take float32, and its shared memory is small.
-        stages, precision = 1, "ieee"
+    tokens, warps, stages = _STEPS[itemsize, max(block, 64)].row(platform)
     return {
         "GROUP": group,
         "SIZE": size,
@@ -127,7 +147,7 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, objec
         "GRAIN": _SHORTEST_SPAN,
         "TOKENS": tokens,
         "BLOCK": block,
-        "PRECISION": precision,
+        "PRECISION": precision_of(itemsize, block, platform),
         "num_warps": warps,
         "num_stages": stages,
     }
@@ -151,6 +171,7 @@ def attend_kernel(
     value_cache,
     page_table,
     seq_lens,
+    out,
     sums,
     statistics,
     query_strides,
@@ -188,6 +209,9 @@ def attend_kernel(
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
     reach = tl.minimum(length, window).to(tl.int32)
     span = tl.maximum(tl.cdiv(reach, splits * GRAIN) * GRAIN, least_span)
+    is_split = reach > span
+    if (split > 0) & ~is_split:
+        return
     first = length - reach + split * span
     end = tl.minimum(first + span, length)
 
@@ -226,9 +250,16 @@ def attend_kernel(
         )
         peak = new_peak
 
-    part = (sequence * (KV_HEADS * GROUP) + head) * splits + split
-    total = tl.sum(totals, axis=0)
-    tl.store(statistics + 2 * part, peak, mask=has_head)
-    tl.store(statistics + 2 * part + 1, total, mask=has_head)
-    has_sum = (has_head & (total != 0))[None, :] & has_feature[:, None]
-    tl.store(sums + part[None, :] * SIZE + feature[:, None], weighted, mask=has_sum)
+    place = sequence * (KV_HEADS * GROUP) + head
+    part, total = place * splits + split, tl.sum(totals, axis=0)
+    has_value = has_head[None, :] & has_feature[:, None]
+    if is_split:
+        tl.store(statistics + 2 * part, peak, mask=has_head)
+        tl.store(statistics + 2 * part + 1, total, mask=has_head)
+        if first < end:
+            tl.store(sums + part[None, :] * SIZE + feature[:, None], weighted, mask=has_value)
+    else:
+        result = weighted / tl.where(total == 0, 1.0, total)[None, :]
+        tl.store(out + place[None, :] * SIZE + feature[:, None], result, mask=has_value)
+        if splits > 1:
+            tl.store(statistics + 2 * part + 1, FINISHED, mask=has_head)

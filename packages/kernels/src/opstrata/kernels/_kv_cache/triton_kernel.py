@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from opstrata.kernels._launching import Gpu
-from opstrata.kernels._tiles import cdiv, divide, own_indices, row_tile
+from opstrata.kernels._tiles import cdiv, divide, own_indices, row_shares, row_tile
 
 _WIDEST = 2048
+_SHARES = row_shares("kv_cache")
 
 
 def launch(
@@ -26,7 +27,7 @@ def launch(
     if not (key.numel() and key_cache.numel()):
         return
     tokens, (pages, page_size, heads, size) = key.shape[0], key_cache.shape
-    tile = row_tile(size, _WIDEST)
+    tile = row_tile(_SHARES, key, size, _WIDEST)
     gpu.launch(
         write_kv_kernel,
         (cdiv(tokens * heads, tile["ROWS"]),),

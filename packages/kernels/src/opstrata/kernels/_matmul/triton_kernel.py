@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import cdiv, multiprocessors, own_indices
-from opstrata.platforms import Platform, get_platform
+from opstrata.platforms import get_platform
 
 _STEP = tl.constexpr(128)  # along K, and the size of a scale's block
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so share b in L2
@@ -25,18 +26,30 @@ _SUM_BLOCK = 1024
 
 
 class _Tile(NamedTuple):
+    """Its columns lie within one block of `b`'s scales, so they are at most 128."""
+
     rows: int
     columns: int
     warps: int
     stages: int
 
 
-def _tiles(platform: Platform) -> tuple[_Tile, _Tile]:
-    """For decode and for prefill. How deep a pipeline can be depends on the shared memory."""
-    if platform.is_hip():
-        return _Tile(64, 32, 4, 2), _Tile(128, 128, 8, 2)
-    has_much = platform.arch is not None and platform.arch[0] in (9, 10)
-    return _Tile(64, 32, 4, 4), _Tile(128, 128, 8, 4 if has_much else 3)
+_DECODE = Table(
+    "scaled_mm.decode",
+    _Tile(64, 32, 4, 4),
+    [_Tile(64, 128, 4, 4)],
+    h100=_Tile(64, 64, 4, 4),
+    b200=_Tile(64, 64, 4, 6),
+    amd=_Tile(64, 32, 4, 2),
+)
+_SQUARE, _DEEP, _ON_AMD = _Tile(128, 128, 8, 3), _Tile(128, 128, 8, 4), _Tile(128, 128, 8, 2)
+# Only where the sum stays in tensor memory, with no scale inside the loop, is there room for more.
+_PREFILL = {
+    False: Table("scaled_mm.prefill", _SQUARE, h100=_DEEP, b200=_Tile(256, 128, 8, 4), amd=_ON_AMD),
+    True: Table(
+        "scaled_mm.blockwise", _SQUARE, [_Tile(64, 128, 4, 4)], h100=_DEEP, b200=_DEEP, amd=_ON_AMD
+    ),
+}
 
 
 def launch(
@@ -54,7 +67,7 @@ def launch(
     if not (rows and width):
         return out
     platform = get_platform(a.device)
-    decode, prefill = _tiles(platform)
+    decode, prefill = _DECODE.row(platform), _PREFILL[blockwise].row(platform)
     # The row count plays no part, so that a row's result does not depend on it within decode.
     wanted = cdiv(multiprocessors(platform), cdiv(width, decode.columns))
     steps = max(cdiv(depth, _STEP.value), 1)

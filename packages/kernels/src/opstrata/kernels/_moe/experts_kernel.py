@@ -16,15 +16,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import cdiv, own_indices, power_of_two
 from opstrata.platforms import get_platform
 
-_SCAN_BLOCK = 1024  # pairs
+_SCAN_BLOCK, _SCAN_WARPS = 4096, 16  # pairs
 _SUM_BLOCK = 512  # features
+_BAND = tl.constexpr(8)  # tiles of pairs that run together, and so share the weights in L2
 
 
 class _Tile(NamedTuple):
+    """A gated product has half the features, since it takes each from two matrices."""
+
     features: int
     pairs: int
     depth: int
@@ -32,10 +36,36 @@ class _Tile(NamedTuple):
     stages: int
 
 
-# For decode and for prefill, by element size.
+_LONG_STEP, _LARGE = _Tile(128, 16, 128, 4, 3), _Tile(256, 128, 64, 8, 3)
+# By element size, for a few pairs for each expert and for ever more.
 _TILES = {
-    2: (_Tile(64, 16, 64, 4, 4), _Tile(128, 64, 64, 8, 3)),
-    4: (_Tile(64, 16, 32, 4, 2), _Tile(64, 32, 32, 4, 2)),
+    2: (
+        Table(
+            "fused_moe.few",
+            _Tile(128, 16, 64, 4, 4),
+            h100=_LONG_STEP,
+            b200=_LONG_STEP,
+            amd=_Tile(128, 16, 64, 4, 2),
+        ),
+        Table(
+            "fused_moe.some",
+            _Tile(128, 64, 64, 4, 3),
+            [_Tile(256, 64, 64, 8, 3)],
+            amd=_Tile(128, 64, 64, 4, 2),
+        ),
+        Table(
+            "fused_moe.many",
+            _Tile(128, 128, 64, 8, 3),
+            a100=_Tile(128, 128, 32, 4, 4),
+            h100=_LARGE,
+            b200=_LARGE,
+            amd=_Tile(128, 128, 64, 8, 2),
+        ),
+    ),
+    4: (
+        Table("fused_moe.float32.few", _Tile(128, 16, 32, 4, 2)),
+        Table("fused_moe.float32.many", _Tile(128, 32, 32, 4, 2)),
+    ),
 }
 
 
@@ -51,7 +81,7 @@ def launch(
     if pairs and experts:
         order, counts = gpu.empty((pairs,), torch.int32), gpu.empty((experts,), torch.int32)
         grouping = ids, order, counts, pairs, *ids.stride(), top_k, _SCAN_BLOCK
-        gpu.launch(group_kernel, (experts,), *grouping)
+        gpu.launch(group_kernel, (experts,), *grouping, num_warps=_SCAN_WARPS)
         activations = gpu.empty((pairs, width), x.dtype)
         _multiply(gpu, x, gate_up, activations, order, counts, top_k, is_gated=True)
         _multiply(gpu, activations, down, results, order, counts, 1, is_gated=False)
@@ -82,22 +112,25 @@ def _multiply(
     pairs_per_row: int,
     is_gated: bool,
 ) -> None:
-    """Each pair's row of `source` times its expert's matrix. The first call builds both tiles."""
+    """Each pair's row of `source` times its expert's matrix. The first call builds each tile."""
     (pairs, width), (experts, _, depth) = target.shape, matrices.shape
     if not width:
         return
-    decode, prefill = _TILES[source.element_size()]
-    is_decode, is_nvidia = pairs <= decode.pairs * experts, get_platform(source.device).is_cuda()
-    precision = "tf32x3" if is_nvidia and source.dtype == torch.float32 else "ieee"
+    platform = get_platform(source.device)
+    tiles = [table.row(platform) for table in _TILES[source.element_size()]]
+    chosen = next((tile for tile in tiles if pairs <= tile.pairs * experts), tiles[-1])
+    precision = "tf32x3" if platform.is_cuda() and source.dtype == torch.float32 else "ieee"
     tensors = source, matrices, target, order, counts, source.stride(), matrices.stride()
     sizes = is_gated, pairs_per_row, experts, power_of_two(experts), width, depth, precision
-    for tile in (decode, prefill):
-        arguments = *tensors, *sizes, tile.features, tile.pairs, tile.depth
-        options = {"num_warps": tile.warps, "num_stages": tile.stages if is_nvidia else 2}
-        if (tile is decode) == is_decode:
+    for tile in tiles:
+        features = tile.features // 2 if is_gated else tile.features
+        arguments = *tensors, *sizes, features, tile.pairs, tile.depth
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        if tile is chosen:
             # Each expert may end in a partial tile. The counts are on the device.
-            tiles = min(pairs, pairs // tile.pairs + experts)
-            gpu.launch(experts_kernel, (tiles, cdiv(width, tile.features)), *arguments, **options)
+            bands = cdiv(min(pairs, pairs // tile.pairs + experts), _BAND.value)
+            programs = bands * _BAND.value * cdiv(width, features)
+            gpu.launch(experts_kernel, (programs,), *arguments, **options)
         else:
             gpu.compile(experts_kernel, *arguments, **options)
 
@@ -150,22 +183,24 @@ def experts_kernel(
     PAIRS: tl.constexpr,
     STEP: tl.constexpr,
 ):
+    PER_BAND: tl.constexpr = _BAND * ((WIDTH + FEATURES - 1) // FEATURES)
+    band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
+    tile = band * _BAND + within % _BAND
     # The tiles are numbered through the experts in turn.
     every = tl.arange(0, EXPERTS_BLOCK)
     sizes = tl.load(counts + every, mask=every < EXPERTS, other=0)
     tiles = tl.cdiv(sizes, PAIRS)
-    is_earlier = tl.cumsum(tiles) <= tl.program_id(0)
+    is_earlier = tl.cumsum(tiles) <= tile
     expert = tl.sum(is_earlier.to(tl.int32))
     if expert >= EXPERTS:
         return
-    member = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * PAIRS + tl.arange(
-        0, PAIRS
-    )
-    has_pair = member < tl.load(counts + expert)
+    member = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+    has_pair = member < tl.sum(tl.where(every == expert, sizes, 0))
     order += tl.sum(tl.where(is_earlier, sizes, 0))
     pair = tl.load(order + member, mask=has_pair, other=0).to(tl.int64)[None, :]
 
-    feature, lane = own_indices(FEATURES, 1)[:, None], tl.arange(0, STEP).to(tl.int64)
+    feature = ((within // _BAND).to(tl.int64) * FEATURES + tl.arange(0, FEATURES))[:, None]
+    lane = tl.arange(0, STEP).to(tl.int64)
     source += pair // PAIRS_PER_ROW * source_strides[0] + lane[:, None] * source_strides[1]
     matrices += expert.to(tl.int64) * matrix_strides[0]
     matrices += feature * matrix_strides[1] + lane[None, :] * matrix_strides[2]
@@ -207,7 +242,7 @@ def weighted_sum_kernel(
 ):
     token, feature = tl.program_id(0).to(tl.int64), own_indices(BLOCK, 1)
     total = tl.zeros((BLOCK,), tl.float32)
-    for step in range(TOP_K):
+    for step in tl.range(TOP_K, loop_unroll_factor=8):  # So that the loads overlap.
         rank = tl.cast(step, tl.int64)
         expert = tl.load(ids + token * ids_row + rank * ids_column)
         is_here = (expert >= 0) & (expert < EXPERTS)

@@ -12,10 +12,12 @@ from opstrata.kernels._tiles import (
     load_columns,
     own_indices,
     row_offsets,
+    row_shares,
     row_tile,
 )
 
 _WIDEST = 16384
+_SHARES = row_shares("norm")
 
 
 def launch(
@@ -33,7 +35,7 @@ def launch(
     if not (elements := x.numel()):
         return out
     width = x.shape[-1]
-    rows, tile = elements // width, row_tile(width, _WIDEST)
+    rows, tile = elements // width, row_tile(_SHARES, x, width, _WIDEST)
     gpu.launch(
         rms_norm_kernel,
         (cdiv(rows, tile["ROWS"]),),

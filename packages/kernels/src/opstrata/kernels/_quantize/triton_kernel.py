@@ -14,10 +14,12 @@ from opstrata.kernels._tiles import (
     load_columns,
     own_indices,
     row_offsets,
+    row_shares,
     row_tile,
 )
 
 _WIDEST = 32768
+_SHARES = row_shares("quantize_fp8")
 
 
 def launch(
@@ -27,7 +29,7 @@ def launch(
     data = gpu.empty(x.shape, torch.float8_e4m3fn)
     scale = gpu.empty((*leading, cdiv(width, group)), torch.float32)
     if groups := scale.numel():
-        tile = row_tile(group, _WIDEST)
+        tile = row_tile(_SHARES, x, group, _WIDEST)
         gpu.launch(
             quantize_kernel,
             (cdiv(groups, tile["ROWS"]),),

@@ -5,12 +5,14 @@ The width is a run-time value here, because a row of attention scores grows with
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import (
     cdiv,
@@ -19,6 +21,7 @@ from opstrata.kernels._tiles import (
     multiprocessors,
     own_indices,
     row_offsets,
+    row_shares,
     row_tile,
     safe_shift,
 )
@@ -27,10 +30,28 @@ from opstrata.platforms import get_platform
 # Blocks are powers of two, and 65536 float32 values are a multiprocessor's every register. One
 # block and a tail of half its size still fit, if the loads are vectors.
 _WIDEST, _TAIL = 32768, 16384
-_BLOCK, _WARPS = 8192, 16  # for wider rows
+_SHARES = row_shares("softmax")
 _MOST_SPLITS = 32
 
-# What a launch of the wide kernel does. They are run-time values, so all three share one binary.
+
+class _Step(NamedTuple):
+    """How much of a wider row a program takes at a time."""
+
+    block: int
+    warps: int
+
+
+_SPLIT_ROW = _Step(8192, 16)
+# A large block leaves room for few programs, and so for few rows, which L2 can then hold.
+_WHOLE_ROW = Table(
+    "softmax.wide",
+    _Step(32768, 16),
+    [_Step(8192, 8)],
+    b200=_Step(16384, 16),
+    amd=_SPLIT_ROW,
+)
+
+# What a launch of the wide kernel does. They are run-time values, so two can share a binary.
 _SCAN, _WRITE, _BOTH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
@@ -43,28 +64,29 @@ def launch(gpu: Gpu, x: Tensor, temperature: float) -> Tensor:
     shared = (x, out, inner_sizes(x), x.stride(), width, math.log2(math.e) / temperature)
     tail = _TAIL if width > _WIDEST and width % 16 == 0 else 0
     if width <= _WIDEST + tail:
-        tile = row_tile(min(width, _WIDEST), _WIDEST)
+        tile = row_tile(_SHARES, x, min(width, _WIDEST), _WIDEST)
         gpu.launch(softmax_kernel, (cdiv(rows, tile["ROWS"]),), *shared, rows, tail, **tile)
         return out
     # With rows enough to fill the GPU, one program makes both passes and can find the second
     # in L2. Fewer rows are split, and a second launch joins the statistics of the splits.
-    wanted = cdiv(multiprocessors(get_platform(x.device)), rows)
-    blocks = cdiv(width, _BLOCK)
-    blocks_each = cdiv(blocks, min(wanted, _MOST_SPLITS))
+    platform = get_platform(x.device)
+    whole, blocks = _WHOLE_ROW.row(platform), cdiv(width, _SPLIT_ROW.block)
+    blocks_each = cdiv(blocks, min(cdiv(multiprocessors(platform), rows), _MOST_SPLITS))
     splits = cdiv(blocks, blocks_each)
     statistics = gpu.empty((rows, splits, 2), torch.float32)
-    for phase in (_BOTH,) if splits == 1 else (_SCAN, _WRITE):
-        gpu.launch(
-            wide_softmax_kernel,
-            (rows, splits),
-            *shared,
-            statistics,
-            blocks_each,
-            phase.value,
-            _BLOCK,
-            _MOST_SPLITS,
-            num_warps=_WARPS,
-        )
+
+    def arguments(step: _Step, each: int, phase: tl.constexpr) -> tuple[object, ...]:
+        return *shared, statistics, each, phase.value, step.block, _MOST_SPLITS
+
+    both = arguments(whole, cdiv(width, whole.block), _BOTH)
+    scan, write = (arguments(_SPLIT_ROW, blocks_each, phase) for phase in (_SCAN, _WRITE))
+    if splits == 1:
+        gpu.launch(wide_softmax_kernel, (rows,), *both, num_warps=whole.warps)
+        gpu.compile(wide_softmax_kernel, *scan, num_warps=_SPLIT_ROW.warps)
+    else:
+        for each in (scan, write):
+            gpu.launch(wide_softmax_kernel, (rows, splits), *each, num_warps=_SPLIT_ROW.warps)
+        gpu.compile(wide_softmax_kernel, *both, num_warps=whole.warps)
     return out
 
 
@@ -146,8 +168,11 @@ def wide_softmax_kernel(
         tl.store(statistics + 2 * split + 1, total)
     else:
         share = 1.0 / total
-        # Backwards, because what was read last is the likeliest to be in L2 still.
+        # Backwards, because what was read last is the likeliest to be in L2 still. What this pass
+        # touches is not needed again, and so should not push the rest out.
         for done in range(end - first):
             column = lane + tl.cast(end - 1 - done, tl.int64) * BLOCK
-            scores = load_columns(x, column, strides[-1], column < width)
-            tl.store(out + column, tl.exp2((scores - peak) * scale) * share, mask=column < width)
+            inside = column < width
+            scores = tl.load(x + column * strides[-1], inside, 0.0, eviction_policy="evict_first")
+            weights = tl.exp2((scores.to(tl.float32) - peak) * scale)
+            tl.store(out + column, weights * share, inside, eviction_policy="evict_first")

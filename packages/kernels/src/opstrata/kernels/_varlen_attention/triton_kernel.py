@@ -6,31 +6,59 @@ sequence. With too few tiles to fill the GPU, the keys are split too, and a seco
 them.
 """
 
-import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opstrata.kernels._attention.splits import MOST_SPLITS, SPLITS_PER_STEP, join_kernel, tanh
+from opstrata.kernels._attention.splits import (
+    FINISHED,
+    MOST_SPLITS,
+    SPLITS_PER_STEP,
+    flushing_exp,
+    join_kernel,
+    precision_of,
+    tanh,
+)
+from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
 from opstrata.kernels._tiles import cdiv, multiprocessors, power_of_two, safe_shift
-from opstrata.platforms import get_platform
+from opstrata.platforms import Platform, get_platform
 
-# By the query's element size and head size: rows in a tile, keys in a step, warps, pipeline stages
-# and, on NVIDIA, how to multiply float32. A step of an fp8 cache is 16 bytes for each thread.
+
+class _Tile(NamedTuple):
+    """Its rows, the keys in a step, and the pipeline's stages. The load of page numbers takes two
+    of those, so with fewer than five nothing is fetched ahead."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# By the query's element size and head size. A step of an fp8 cache is 16 bytes for each thread.
 _TILES = {
-    (2, 64): (64, 64, 4, 5, "ieee"),
-    (2, 128): (64, 32, 4, 5, "ieee"),
-    (2, 256): (32, 32, 8, 1, "ieee"),
-    (4, 64): (32, 64, 8, 1, "tf32x3"),
-    (4, 128): (32, 32, 8, 1, "tf32x3"),
-    (4, 256): (16, 16, 8, 1, "ieee"),
+    (2, 64): Table(
+        "varlen_attention.64", _Tile(64, 64, 4, 5), [_Tile(128, 64, 8, 5)], amd=_Tile(64, 64, 4, 1)
+    ),
+    (2, 128): Table(
+        "varlen_attention.128",
+        _Tile(64, 32, 4, 5),
+        [_Tile(64, 64, 4, 5), _Tile(128, 64, 8, 5)],
+        a100=_Tile(128, 32, 8, 5),
+        amd=_Tile(64, 32, 4, 1),
+    ),
+    (2, 256): Table("varlen_attention.256", _Tile(32, 32, 8, 1)),
+    (4, 64): Table("varlen_attention.float32.64", _Tile(32, 64, 8, 1), amd=_Tile(32, 64, 4, 1)),
+    (4, 128): Table("varlen_attention.float32.128", _Tile(32, 32, 8, 1), amd=_Tile(32, 32, 4, 1)),
+    (4, 256): Table("varlen_attention.float32.256", _Tile(16, 16, 8, 1)),
 }
-_KEYS_PER_ROW = 8  # at least, in a split, or its partial result would rival the keys that it reads
+# A split has at least so many bytes of each feature of its keys, for each of the sequence's new
+# tokens and query heads. Their partial results then add at most half to what it moves.
+_BYTES_PER_ROW = 8
 _STARTS = tl.constexpr(256)  # read in one step of the search for a sequence
 
 
@@ -56,15 +84,16 @@ def launch(
     batch, capacity = seq_lens.shape[0], page_table.shape[1] * page_size
     window = capacity if window is None else min(window, capacity)
     platform = get_platform(query.device)
-    tile = _tile(heads // kv_heads, size, query.element_size(), platform.kind)
+    tile = _tile(heads // kv_heads, size, query.element_size(), platform)
 
     # Each sequence may end in a partial tile, and so may the padding before and after them all.
     tiles = tokens // tile["TOKENS"] + batch + 2
     head_tiles = kv_heads * cdiv(heads // kv_heads, tile["HEADS"])
     busy = max(cdiv(tokens, tile["TOKENS"]), min(batch, tokens)) * head_tiles
     to_fill = power_of_two(cdiv(multiprocessors(platform), busy))
-    rows = min(cdiv(tokens, max(batch, 1)) * tile["HEADS"], tile["ROWS"])
-    splits = max(min(to_fill, window // max(tile["KEYS"], _KEYS_PER_ROW * rows), MOST_SPLITS), 1)
+    keys_per_token = heads // kv_heads * _BYTES_PER_ROW // key_cache.element_size()
+    least_span = max(cdiv(tokens, max(batch, 1)) * keys_per_token, tile["KEYS"])
+    splits = max(min(to_fill, window // least_span, MOST_SPLITS), 1)
     joined = tokens if splits > 1 else 0
     sums = gpu.empty((joined, heads, splits, size), torch.float32)
     statistics = gpu.empty((joined, heads, splits, 2), torch.float32)
@@ -99,6 +128,7 @@ def launch(
         None if soft_cap is None else float(soft_cap),
         page_size,
         kv_heads,
+        keys_per_token,
         **tile,
     )
     joining = sums, statistics, out, splits, size, tile["BLOCK"], MOST_SPLITS, SPLITS_PER_STEP
@@ -109,14 +139,9 @@ def launch(
     return out
 
 
-@functools.lru_cache(maxsize=256)
-def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, Any]:
+def _tile(group: int, size: int, itemsize: int, platform: Platform) -> Mapping[str, Any]:
     block = max(power_of_two(size), 16)
-    rows, keys, warps, stages, precision = _TILES[itemsize, max(block, 64)]
-    if kind != "cuda":  # AMD's matrix cores take float32, and its shared memory is small.
-        stages, precision = 1, "ieee"
-        if block <= 128:  # Its warps have twice the threads.
-            warps = 4
+    rows, keys, warps, stages = _TILES[itemsize, max(block, 64)].row(platform)
     heads = min(group, rows)
     return {
         "GROUP": group,
@@ -126,8 +151,8 @@ def _tile(group: int, size: int, itemsize: int, kind: str) -> Mapping[str, Any]:
         "TOKENS": rows // heads,
         "KEYS": keys,
         "BLOCK": block,
-        "PRECISION": precision,
-        "MASK_AS_BITS": kind != "cuda" and keys <= 64,
+        "PRECISION": precision_of(itemsize, block, platform),
+        "MASK_AS_BITS": platform.is_hip() and keys <= 64,
         "num_warps": warps,
         "num_stages": stages,
     }
@@ -171,6 +196,7 @@ def varlen_kernel(
     soft_cap,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    KEYS_PER_TOKEN: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -186,7 +212,7 @@ def varlen_kernel(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     split, splits = tl.program_id(1), tl.num_programs(1)
     kv_head = (program // PARTS % KV_HEADS).to(tl.int64)
-    sequence, first_token, end_token = _find_tile(
+    sequence, begin, first_token, end_token = _find_tile(
         query_starts, starts_stride, tokens, batch, program // (PARTS * KV_HEADS), TOKENS
     )
     if first_token >= end_token:
@@ -202,11 +228,15 @@ def varlen_kernel(
     is_padding = (sequence < 0) | (sequence >= batch)
     length = tl.load(seq_lens + sequence * lens_stride, mask=not is_padding, other=0)
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
-    position = length - (end_token - token)
+    position = (length - (end_token - token)).to(tl.int32)
     first_position = length - (end_token - first_token)
     first = tl.maximum(first_position - window + 1, 0).to(tl.int32)
     end = tl.minimum(first_position + TOKENS, length)
-    span = tl.cdiv(tl.maximum(end - first, 0), splits * KEYS) * KEYS
+    least_span = tl.minimum((end_token - begin).to(tl.int64) * KEYS_PER_TOKEN, length).to(tl.int32)
+    span = tl.cdiv(tl.maximum(tl.cdiv(end - first, splits), least_span), KEYS) * KEYS
+    is_split = end - first > span
+    if (split > 0) & ~is_split:
+        return
     first += split * span
     end = tl.minimum(first + span, end)
 
@@ -242,11 +272,13 @@ def varlen_kernel(
             bit = tl.arange(0, KEYS).to(tl.int64)
             bits = tl.sum(in_cache.to(tl.int64) << bit)
             in_cache = ((bits >> bit) & 1) != 0
-        age = position[:, None] - key[None, :]
-        scores = tl.where(in_cache[None, :] & (age >= 0) & (age < window), scores, -float("inf"))
+        # As an unsigned number, the age of a later key or of a missing one is outside any window.
+        age = position[:, None] - tl.where(in_cache, key, capacity)[None, :]
+        is_seen = age.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
+        scores = tl.where(is_seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         shift = safe_shift(new_peak)
-        fade, weights = tl.exp(peak - shift), tl.exp(scores - shift[:, None])
+        fade, weights = flushing_exp(peak - shift), flushing_exp(scores - shift[:, None])
         total = total * fade + tl.sum(weights, axis=1)
         weighted = tl.dot(
             weights.to(values.dtype), values, weighted * fade[:, None], input_precision=PRECISION
@@ -256,20 +288,24 @@ def varlen_kernel(
     if value_scale is not None:
         weighted *= tl.load(value_scale).to(tl.float32)
     place = token.to(tl.int64) * (KV_HEADS * GROUP) + head
-    if splits == 1:
-        result = weighted * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
-        tl.store(out + place[:, None] * SIZE + feature, result, has_row[:, None] & has_feature)
-    else:
-        part = place * splits + split
+    part = place * splits + split
+    if is_split:
         tl.store(statistics + 2 * part, peak, mask=has_row)
         tl.store(statistics + 2 * part + 1, total, mask=has_row)
-        has_sum = (has_row & (total != 0))[:, None] & has_feature
-        tl.store(sums + part[:, None] * SIZE + feature, weighted, mask=has_sum)
+        if first < end:
+            tl.store(
+                sums + part[:, None] * SIZE + feature, weighted, has_row[:, None] & has_feature
+            )
+    else:
+        result = weighted * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+        tl.store(out + place[:, None] * SIZE + feature, result, has_row[:, None] & has_feature)
+        if splits > 1:
+            tl.store(statistics + 2 * part + 1, FINISHED, mask=has_row)
 
 
 @triton.jit
 def _find_tile(query_starts, stride, tokens, batch, tile, TOKENS: tl.constexpr):
-    """This tile's sequence, its first token, and the end of that sequence's tokens.
+    """This tile's sequence, where that begins, the tile's first token, and where it ends.
 
     Sequence -1 is the padding before the first start, and `batch` that after the last. Sequence b
     has the tiles from number `start // TOKENS + b + 1` on, which leaves room for a partial one.
@@ -285,7 +321,7 @@ def _find_tile(query_starts, stride, tokens, batch, tile, TOKENS: tl.constexpr):
         highest = tl.max(starts)
     end = _load_starts(query_starts, stride, sequence + 1, tokens, batch)
     first_token = begin + (tile - (begin // TOKENS + sequence + 1)) * TOKENS
-    return sequence.to(tl.int64), first_token, end
+    return sequence.to(tl.int64), begin, first_token, end
 
 
 @triton.jit

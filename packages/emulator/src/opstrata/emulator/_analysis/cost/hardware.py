@@ -8,11 +8,10 @@ from opstrata.platforms import Platform
 
 SECTOR = 32  # Bytes: the least that memory or L2 moves.
 THREADS_RESIDENT = 2048  # On one multiprocessor.
+ISSUE_SHARE = 0.85  # Of its cycles, those in which a busy scheduler finds a warp that is ready.
 LAUNCH_US = 2.0  # From the end of one kernel until the next has the GPU.
-START_US = 3.5  # What the first kernel of a call takes more, since none before it hides its start.
-WAIT_US = 12.0  # The GPU idles while a result goes to the host, and the next launch comes back.
+WAIT_US = 30.0  # The GPU idles while a result goes to the host, and Python makes the next launch.
 HOST_LINK_BYTES_PER_US = 25e3  # PCIe, with pageable and pinned memory alike.
-_L2_BYTES_PER_CYCLE = 40  # For each multiprocessor, when all of them pull.
 _SMOOTHNESS = 4
 
 
@@ -21,6 +20,7 @@ class Hardware:
     """One GPU. Its rates are what good kernels sustain, which is less than the data sheet's peak.
 
     Attributes:
+        start_us: What the first kernel of a call takes more, since none before it hides its start.
         memory_tb_per_s: Of a plain copy, counting reads and writes.
         tensor_tflops: Of the best bfloat16 product.
         old_tensor_tflops: The same by `mma.sync`, which later GPUs keep for compatibility.
@@ -31,7 +31,9 @@ class Hardware:
 
     platform: Platform
     clock_mhz: int
+    start_us: float
     memory_tb_per_s: float
+    l2_tb_per_s: float
     tensor_tflops: float
     old_tensor_tflops: float
     memory_latency: int
@@ -49,7 +51,7 @@ class Hardware:
         return size / self.memory_tb_per_s / 1e6
 
     def l2_us(self, size: float) -> float:
-        return size / (_L2_BYTES_PER_CYCLE * self.multiprocessors * self.clock_mhz)
+        return size / self.l2_tb_per_s / 1e6
 
     def latency(self, missed: float) -> float:
         """In cycles, of a load of which this share misses L2."""
@@ -66,10 +68,10 @@ class Hardware:
 _KIB, _MIB = 2**10, 2**20
 # By the driver's name, and in the order of Hardware's fields.
 _RATES = {
-    "NVIDIA A100-SXM4-80GB": (1.75, 275, 275, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
-    "NVIDIA H100 80GB HBM3": (3.05, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA H200": (4.3, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA B200": (6.9, 1650, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA A100-SXM4-80GB": (5.5, 1.75, 6, 275, 275, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
+    "NVIDIA H100 80GB HBM3": (3.5, 3.05, 10, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA H200": (3.5, 4.3, 10, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
+    "NVIDIA B200": (6.5, 6.9, 17, 1650, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
 }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opstrata.emulator._analysis.cost import products
 from opstrata.emulator._analysis.cost.hardware import (
+    ISSUE_SHARE,
     LAUNCH_US,
     SECTOR,
     THREADS_RESIDENT,
@@ -19,7 +20,7 @@ from opstrata.emulator._analysis.cost.hardware import (
 from opstrata.emulator._base.cost import Bound, Step
 
 _VECTOR = 16  # The bytes of a thread's widest load.
-_ISSUED_LANES = 128  # By one multiprocessor in a cycle.
+_ISSUED_LANES = 128 * ISSUE_SHARE  # By one multiprocessor in a cycle.
 # Instructions for each element: of a plain op, of a random number, of a softmax, and of sorting
 # by four bits of a key.
 _PLAIN, _RANDOM, _SOFTMAX, _SORTING = 8, 60, 30, 100

@@ -8,6 +8,7 @@ from opstrata.emulator._engine.address_space import View
 from opstrata.emulator._engine.survey import AccessCounts, Census, distance_in
 from opstrata.emulator._lowering.program import Effect, Instruction
 
+_EVICT_FIRST = "2"  # In Triton's EvictionPolicy.
 _ROUNDS = 6  # What misses decides how long L2 keeps data, and that decides what misses.
 
 
@@ -67,8 +68,17 @@ def traffic_of(
     for _ in range(_ROUNDS):
         found = [counter.traffic(number, missed) for number in range(len(accesses))]
         touched = sum(each.touched for each in found)
-        missed = (missed + sum(each.through_memory for each in found) / max(touched, 1)) / 2
+        kept = sum(each.through_memory for each in found if not _is_streamed(each.access))
+        missed = (missed + kept / max(touched, 1)) / 2
     return found
+
+
+def _is_streamed(access: Instruction) -> bool:
+    """Whether it tells L2 to drop its data first, so that they push nothing else out."""
+    attributes = access.operation.attributes
+    if "cachePolicy" in attributes:  # Since Triton 3.9.
+        return attributes.get("eviction_policy", "").startswith("evict_first")
+    return attributes.get("evict") == _EVICT_FIRST
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class _Counter:
     left_in_l2: Callable[[int], float]
 
     def traffic(self, number: int, missed: float) -> AccessTraffic:
-        """`missed` is the share of all the launch's sectors that go to memory."""
+        """`missed` is the share of all the launch's sectors that come into L2 to stay."""
         access, sample = self.accesses[number], self.sample
         counts, reuse = sample.spread.accesses[number], sample.leading.accesses[number]
         if not reuse.sectors:

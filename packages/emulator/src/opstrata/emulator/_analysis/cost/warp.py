@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opstrata.emulator._analysis.cost.hardware import Hardware
+from opstrata.emulator._analysis.cost.hardware import ISSUE_SHARE, Hardware
 from opstrata.emulator._analysis.cost.sass import Binary, Instruction
 
 _SCHEDULERS = 4  # Of a multiprocessor. Each issues one instruction of a warp in a cycle.
@@ -22,6 +22,12 @@ _PIPES = {
     "L1": "LDG STG LDS STS LDL STL LDSM STSM LDGSTS SHFL ATOMS ATOMG RED REDG",
 }
 _PIPE_OF = {opcode: pipe for pipe, opcodes in _PIPES.items() for opcode in opcodes.split()}
+# What holds a warp up by itself: a barrier, a fence, and the wait for Hopper's tensor cores.
+_OWN_CYCLES = {
+    ("BAR", "SYNC"): _ON_CHIP_LATENCY,
+    ("MEMBAR", "ALL"): _ON_CHIP_LATENCY,
+    ("WARPGROUP", "DEPBAR"): 128,
+}
 _ON_CHIP = ("LDS", "LDSM", "SHFL", "ATOMS", "REDUX", "MUFU", "F2F", "F2I", "I2F")
 
 
@@ -79,7 +85,7 @@ def _busy_cycles(run: list[tuple[Instruction, float]], hardware: Hardware) -> di
     lanes = {"fp32": hardware.fp32_lanes, "fp64": hardware.fp64_lanes, "integer": 64, "special": 16}
     busy: dict[str, float] = defaultdict(float)
     for instruction, count in run:
-        busy["schedulers"] += count / _SCHEDULERS
+        busy["schedulers"] += count / _SCHEDULERS / ISSUE_SHARE
         pipe = _PIPE_OF.get(instruction.opcode)
         if pipe == "L1":
             busy[pipe] += count * max(_WARP * _bytes_of(instruction) / _L1_BYTES_PER_CYCLE, 1)
@@ -114,12 +120,11 @@ def _waits(
             stalled += wait * min(count, writes)
         else:
             serial += wait * min(count, writes)
-        own = _ON_CHIP_LATENCY if opcode == "BAR" else turn
+        own = _OWN_CYCLES.get((opcode, *instruction.modifiers[:1]), turn)
+        if opcode == "MEMBAR" and "CTA" not in instruction.modifiers:
+            own = hardware.l2_latency  # It waits until L2 has the thread's earlier writes.
         serial += own * count
         now += wait + own
-        if opcode == "MEMBAR":  # It waits until L2 has the thread's earlier writes.
-            stalled += hardware.l2_latency * count
-            now += hardware.l2_latency
         if instruction.result is not None and "MMA" not in opcode:
             near = _ON_CHIP_LATENCY if opcode in _ON_CHIP else _ARITHMETIC_LATENCY
             for register in _results(instruction, opcode in far):
