@@ -22,10 +22,10 @@ def l2_norm_kernel(x, out, row_stride, column_stride, width, eps, BLOCK: tl.cons
 
 
 def launch(x: Tensor, eps: float, row_stride: int, column_stride: int) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[1]
+    out, (rows, width) = x.new_empty(x.shape), x.shape
     block = triton.next_power_of_2(width)
     with torch.cuda.device(x.device):
-        l2_norm_kernel[(len(x),)](x, out, row_stride, column_stride, width, eps, block)
+        l2_norm_kernel[(rows,)](x, out, row_stride, column_stride, width, eps, block)
     return out
 
 

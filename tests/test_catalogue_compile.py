@@ -38,7 +38,7 @@ def builds_of(name, target="sm_90", shapes=None, dtypes=(), traffic=False):
     job = Job(
         subject, subject.op.kernels["triton"], torch.device("cpu"), list(map(find_dtype, dtypes))
     )
-    return compile_job(job, [target], shapes, traffic).builds
+    return compile_job(job, [target], shapes, traffic, estimates=False).builds
 
 
 def assert_within_budget(name, target, *, traffic, **selection):

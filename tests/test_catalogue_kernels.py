@@ -119,6 +119,43 @@ def test_sample_takes_the_references_token_among_ties_and_odd_settings(dtype, de
     assert_matches_reference("sample", arguments, device)
 
 
+def periodic(logits):
+    """The kernel's even subset sees only low logits, and so guesses wrongly."""
+    return logits - 30 * (torch.arange(logits.shape[1]) % 5 == 0)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        periodic,
+        lambda logits: -periodic(logits),
+        lambda logits: logits.sign(),
+        lambda logits: logits.clamp(max=0) * (logits < -8),
+        lambda logits: logits.sort().values,
+        lambda logits: logits.where(logits > 9, -math.inf),
+        lambda logits: logits / 1000 - 7,
+    ],
+    ids=["low subset", "high subset", "two values", "zeros", "sorted", "masked", "narrow"],
+)
+def test_sample_is_right_where_its_guess_misses_or_its_range_overflows(change, dtype, device):
+    arguments = example("sample", dtype, tokens=12, vocab=5000)
+    arguments["logits"] = change(arguments["logits"]).to(dtype)
+    arguments["temperature"][:], arguments["min_p"][:] = 1.3, 0.0
+    arguments["top_k"] = torch.tensor([0, 40, 1500, 4999]).repeat(3)
+    arguments["top_p"] = torch.tensor([1.0, 0.31, 0.97]).repeat_interleave(4)
+    assert_matches_reference("sample", arguments, device)
+
+
+@pytest.mark.parametrize("name", ["paged_attention", "varlen_attention"])
+def test_a_sequence_too_short_to_split_is_right_beside_ones_that_are_split(name, device):
+    shape = {"decodes": 2, "idle": 0} if name == "varlen_attention" else {"shortest": None}
+    arguments = example(name, tokens=3, context=700, **shape)
+    arguments["seq_lens"][:2] = torch.tensor([5, 0])
+    assert_matches_reference(name, arguments, device)
+
+
 @pytest.mark.parametrize("name", ["quantize_fp8", "scaled_mm", "write_fp8_kv_cache"])
 def test_the_fp8_ops_serve_an_mi300x(name):
     for platform in ("h100", "mi300x"):  # The generator gives each its own kind of fp8.

@@ -68,7 +68,7 @@ def estimate_peer(gpu: EmulatedGpu, name: str, arguments: dict[str, Any]) -> dic
     return {"peer": us, "peer_text": str(cost)}
 
 
-def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int], peer: bool) -> dict[str, Any]:
+def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int]) -> dict[str, Any]:
     op = getattr(kernels, name)
     inputs = get_input_generator("opstrata", name, torch.bfloat16, {}, device="cuda")
     arguments = made_cheaply(gpu, lambda: inputs.generate(**shape))
@@ -81,7 +81,7 @@ def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int], peer: bool
         own = gpu.estimate(lambda: op(**arguments))
     row = {"op": name, **shape, "least": least, "us": own.us, "bound": own.bound, "text": str(own)}
     row |= {"bytes": own.bytes, "copy": gpu.estimate(copy_of(least)).us}
-    return row | estimate_peer(gpu, name, arguments) if peer and hasattr(peers, name) else row
+    return row | estimate_peer(gpu, name, arguments) if hasattr(peers, name) else row
 
 
 def shapes(gpu: EmulatedGpu, names: list[str]) -> Iterator[tuple[str, dict[str, int]]]:
@@ -96,13 +96,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
     parser.add_argument("ops", nargs="*")
-    parser.add_argument("--no-peers", action="store_true")
-    options, gpu = parser.parse_intermixed_args(), current_gpu()
+    options, gpu = parser.parse_args(), current_gpu()
     assert gpu is not None
     warnings.simplefilter("ignore")
     with options.results.open("w") as results:
         for name, shape in shapes(gpu, options.ops):
-            row = estimate_case(gpu, name, shape, not options.no_peers)
+            row = estimate_case(gpu, name, shape)
             print(json.dumps(row), file=results, flush=True)
 
 

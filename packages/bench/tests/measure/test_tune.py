@@ -211,12 +211,14 @@ def test_a_version_1_journal_opens_and_a_damaged_one_says_what_to_do(cli, sample
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("command", ["tune", pytest.param("bench", marks=pytest.mark.exhaustive)])
-def test_two_ranks_share_the_cases_and_write_one_file(command, acme, tmp_path):
+def test_two_ranks_share_the_cases_and_write_one_file(command, acme, tmp_path, tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = f"{command} measured::scale --shape tokens=1,2,3 --device cpu --json out.json".split()
+    idle = tmp_path_factory.mktemp("idle") / "idle_machine.py"
+    idle.write_text("from opstrata.bench._timing import contention\ncontention._waits = dict\n")
     done = subprocess.run(
-        [*torchrun, *loopback, "-m", "opstrata.bench", *options, "--load", acme],
+        [*torchrun, *loopback, "-m", "opstrata.bench", *options, "--load", acme, "--load", idle],
         cwd=tmp_path,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
         capture_output=True,

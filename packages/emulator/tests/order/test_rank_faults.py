@@ -115,6 +115,7 @@ def test_a_rank_that_skips_to_a_collective_on_the_host_is_found(rank):
         dist.barrier() if rank else dist.all_reduce(ones())
     if rank == 0:
         dist.barrier()  # gloo has the other rank's, and would not end without this one.
+    dist.barrier()  # Or rank 1 might be gone before rank 0 has read its part of that.
 
 
 @pytest.mark.ranks(3)

@@ -2,7 +2,7 @@
 
 from opstrata.verify._checks.one_call import check_call
 from opstrata.verify._cuda_graph import capturing
-from opstrata.verify._emulator import HAS_TRITON, is_emulated_gpu
+from opstrata.verify._emulator import HAS_TRITON, can_emulate, is_emulated_gpu
 from opstrata.verify._report.records import why_not_checked
 from opstrata.verify._running.isolation import run_isolated
 from opstrata.verify._running.job import USUAL_DTYPES, Job
@@ -14,6 +14,7 @@ __all__ = [
     "USUAL_DTYPES",
     "Job",
     "Progress",
+    "can_emulate",
     "capturing",
     "check_call",
     "is_emulated_gpu",

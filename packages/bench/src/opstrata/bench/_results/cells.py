@@ -38,6 +38,7 @@ def legend(results: Measurements) -> str:
     return (
         "* is the kernel that a call selects. Times are medians, +- half the interquartile range. "
         f"'of copy' is the bandwidth's share of {ceiling}. The last two columns are speed-ups."
+        + (" An estimate is computed, and not measured." if has_estimates(results) else "")
     )
 
 
@@ -48,23 +49,28 @@ def title(case: CaseResult) -> str:
 
 def columns(results: Measurements) -> list[str]:
     host = ["host"] if _has_host_times(results) else []
-    return ["kernel", "time", "+-", *host, "GB/s", "of copy", "vs eager", "vs compile"]
+    estimate = ["estimate"] if has_estimates(results) else []
+    return ["kernel", *estimate, "time", "+-", *host, "GB/s", "of copy", "vs eager", "vs compile"]
 
 
 def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
-    """Under `columns`. A row with no time has only its name and its status."""
+    """Under `columns`. A row with no time ends with its status."""
     name, timing = plain(row.name), row.timing
     if row.selected:
         name += " *"
+    first = [name]
+    if has_estimates(results):
+        estimate = case.estimated_us(row)
+        first.append("-" if estimate is None else duration(estimate))
     if timing is None:
-        return [name, "WRONG" if row.status == "wrong" else "-"]
+        return [*first, "WRONG" if row.status == "wrong" else "-"]
     if case.was_busy:
-        return [name, "busy"]
+        return [*first, "busy"]
     host = [duration(timing.host_us or 0)] if _has_host_times(results) else []
     share = case.share_of_copy(row)
     speedups = [case.speedup(row, baseline) for baseline in (EAGER, COMPILED)]
     return [
-        name,
+        *first,
         duration(timing.median_us),
         f"{timing.spread:.0%}",
         *host,
@@ -76,3 +82,7 @@ def cells(results: Measurements, case: CaseResult, row: Row) -> list[str]:
 
 def _has_host_times(results: Measurements) -> bool:
     return results.hardware.get("kind") in ("cuda", "hip")
+
+
+def has_estimates(results: Measurements) -> bool:
+    return any(case.estimates for case in results.cases)

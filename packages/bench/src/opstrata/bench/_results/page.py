@@ -12,6 +12,7 @@ from typing import Any
 
 from opstrata.bench._results import cells
 from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Measurements
+from opstrata.bench._results.roofline import roofline
 from opstrata.harness.errors import UsageError
 from opstrata.harness.text import plain, short_name
 
@@ -40,10 +41,11 @@ def as_html(results: Measurements) -> str:
     for case in results.cases:
         series[_heading(case)].append(case)
     rows = [row for case in results.cases for row in case.rows]
-    others = dict.fromkeys(
-        row.name for row in rows if row.name not in _BASELINE_COLOURS and row.timing
-    )
+    estimated = {name for case in results.cases for name in case.estimates}
+    drawn = (row.name for row in rows if row.timing or row.name in estimated)
+    others = dict.fromkeys(name for name in drawn if name not in _BASELINE_COLOURS)
     colours = {name: _KERNEL_COLOURS[i % len(_KERNEL_COLOURS)] for i, name in enumerate(others)}
+    colours |= _BASELINE_COLOURS
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>opstrata bench</title>',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -57,14 +59,20 @@ def as_html(results: Measurements) -> str:
         parts.append(f'<p class="wrong">Wrong results: {wrong}. They are marked below.</p>')
     for heading, cases in series.items():
         cases.sort(key=lambda case: case.tokens)
-        chart = base64.b64encode(_chart(cases, {**colours, **_BASELINE_COLOURS})).decode()
         is_open = " open" if any(r.status == "wrong" for case in cases for r in case.rows) else ""
-        parts += [
-            f"<h2>{escape(heading)}</h2>",
-            f'<img alt="Time and bandwidth by tokens" src="data:image/svg+xml;base64,{chart}">',
-            f"<details{is_open}><summary>Figures</summary>{_table(results, cases)}</details>",
-        ]
+        parts.append(f"<h2>{escape(heading)}</h2>")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # The table below has the name in full.
+            parts.append(_image("Time and bandwidth by tokens", _chart(cases, colours)))
+            if (picture := roofline(cases, colours)) is not None:
+                parts.append(_image("Roofline", picture))
+        table = _table(results, cases)
+        parts.append(f"<details{is_open}><summary>Figures</summary>{table}</details>")
     return "\n".join([*parts, "</html>\n"])
+
+
+def _image(title: str, svg: bytes) -> str:
+    return f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
 
 
 def _heading(case: CaseResult) -> str:
@@ -145,7 +153,5 @@ def _chart(cases: list[CaseResult], colours: dict[str, str]) -> bytes:
         for text, (name, _) in zip(legend.get_texts(), points, strict=True):
             text.set(text=plain(name)[:40], parse_math=False)
     stream = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The table below has the name in full.
-        figure.savefig(stream, format="svg", metadata={"Date": None})
+    figure.savefig(stream, format="svg", metadata={"Date": None})
     return stream.getvalue()

@@ -1,10 +1,11 @@
 """What a benchmark measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opstrata.bench._results.ratios import paired_ratio
 from opstrata.bench._results.timing import Timing
+from opstrata.emulator import Cost
 
 EAGER = "eager"
 COMPILED = "torch.compile"
@@ -48,6 +49,7 @@ class CaseResult:
         control: On a CPU, the times of fixed work in the same rounds, by name.
         rows: The contenders.
         was_busy: Whether the process lacked its cores. Then its times give no rate and no ratio.
+        estimates: On a GPU that has them, by a contender's name. They are shown, and never saved.
     """
 
     op: str
@@ -62,6 +64,7 @@ class CaseResult:
     control: dict[str, Timing]
     rows: tuple[Row, ...]
     was_busy: bool = False
+    estimates: dict[str, Cost] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if min(self.tokens, self.count, self.bytes, self.operations, self.copy_gbps or 0) < 0:
@@ -81,6 +84,11 @@ class CaseResult:
         if row.timing is None or self.was_busy:
             return None
         return self.bytes / row.timing.median_us / 1e3
+
+    def estimated_us(self, row: Row) -> float | None:
+        """What the row's time should be by its estimate, back to back as it is timed."""
+        cost = self.estimates.get(row.name)
+        return cost.us - cost.start_us if cost is not None and cost.steps else None
 
     def share_of_copy(self, row: Row) -> float | None:
         """The row's bandwidth as a share of `copy_gbps`, if both are known."""

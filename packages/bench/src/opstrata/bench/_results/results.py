@@ -25,7 +25,7 @@ class Results(Measurements):
 
     def save(self, path: writing.PathLike) -> None:
         """Write it to `path` as JSON. Raises ValueError if that cannot be written."""
-        files.save(path, "results", asdict(self, dict_factory=_less_empty_additions))
+        files.save(path, "results", asdict(self, dict_factory=_saved_fields))
 
     @classmethod
     def load(cls, path: writing.PathLike) -> "Results":
@@ -36,5 +36,10 @@ class Results(Measurements):
         return as_text(self)
 
 
-def _less_empty_additions(fields: list[tuple[str, object]]) -> dict[str, object]:
-    return {name: value for name, value in fields if value or name not in ("rounds_us", "was_busy")}
+def _saved_fields(fields: list[tuple[str, object]]) -> dict[str, object]:
+    """For `asdict`. No estimate is saved, and a later addition only if it holds something."""
+    return {
+        name: value
+        for name, value in fields
+        if name != "estimates" and (value or name not in ("rounds_us", "was_busy"))
+    }

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from opstrata.bench._results.records import COMPILED, EAGER, CaseResult, Row
+from opstrata.bench._timing.estimates import estimate_contenders
 from opstrata.bench._timing.interleaved import Contender
 from opstrata.bench._timing.timers import time_contenders
 from opstrata.bench._workloads.cases import count_tokens
@@ -40,6 +41,7 @@ class Lineup:
     kernels: Collection[str] = ()
     baselines: bool = True
     peers: bool = False
+    estimates: bool = True
     veto: Callable[[str], Row | None] = lambda kernel: None
 
 
@@ -88,6 +90,8 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
         else:
             remark = times.remarks.get(position, "")
             rows[index] = replace(row, timing=times.timings[position], note=remark)
+    # Estimating torch.compile's result would take another compile for each case.
+    estimated = {rows[at].name: each for at, each in timed.items() if rows[at].name != COMPILED}
     return CaseResult(
         op=op.name,
         dtype=dtype_name(case.dtype),
@@ -101,6 +105,7 @@ def measure(case: TimedCase, device: torch.device, lineup: Lineup) -> CaseResult
         control=times.control,
         rows=tuple(rows),
         was_busy=times.was_busy,
+        estimates=estimate_contenders(case, estimated, device) if lineup.estimates else {},
     )
 
 

@@ -11,7 +11,7 @@ from opstrata.bench._results.timing import Timing
 from opstrata.harness.lookup import AnyOp
 
 # A gain below this would not survive the next run, whatever this one's spread.
-_LEAST_GAIN = 0.05
+LEAST_GAIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _winner(
     timed = [name for name in op.kernels if any(_timing(case, name) for case in cases)]
     best = min((name for name in timed if name not in wrong), key=lambda name: total(name).median)
     before = total(None).median
-    is_faster = total(best).high < (1 - _LEAST_GAIN) * before
+    is_faster = total(best).high < (1 - LEAST_GAIN) * before
     if defaults != incumbents:
         # A rule's kernel must serve every call here, or the wrong default would take the rest.
         safe = [n for n in timed if n not in wrong and all(_timing(case, n) for case in cases)]

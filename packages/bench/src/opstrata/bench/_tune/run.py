@@ -15,6 +15,7 @@ from opstrata.bench._timing.measure import Lineup, measure
 from opstrata.bench._timing.ranks import Ranks
 from opstrata.bench._tune.decide import Decision, RuleFormat, decide, fallbacks
 from opstrata.bench._tune.journal import Journal, code_digest
+from opstrata.bench._tune.launch_settings import BetterSettings, search_settings
 from opstrata.bench._tune.screening import NOT_CHECKED, Candidate
 from opstrata.bench._workloads.cases import count_tokens
 from opstrata.bench._workloads.plan import TimingPlan
@@ -34,6 +35,7 @@ class Tuning:
     """What a run decided and measured, and how many of its cases an earlier run had `resumed`."""
 
     decisions: list[Decision]
+    settings: list[BetterSettings]
     results: Results
     resumed: int
 
@@ -83,16 +85,20 @@ def tune(
     results = [replace(done[key(case)], count=case.count) for case in plan.cases]
     formats = [_format(case, ranks.device) for case in plan.cases]
     decisions = decide(zip(formats, results, strict=True))
+    settings = search_settings(list(zip(plan.cases, results, strict=True)), ranks)
 
     hardware = machine.hardware(ranks.device)
     if ranks.rank == 0:
         rules = [decision.as_rule() for decision in decisions if decision.kernel is not None]
         rules += fallbacks(zip(formats, results, strict=True))
-        files.save(profile, "profile", {"hardware": hardware, "rules": rules})
+        contents: dict[str, object] = {"hardware": hardware, "rules": rules}
+        if settings:
+            contents["launch_settings"] = {each.table: each.settings for each in settings}
+        files.save(profile, "profile", contents)
     ranks.gather(None)  # No journal goes before the profile is safe.
     journal.discard()
     measured = Results(tuple(results), hardware, machine.versions(), tuple(plan.notes))
-    return Tuning(decisions, measured, len(plan.cases) - len(todo))
+    return Tuning(decisions, settings, measured, len(plan.cases) - len(todo))
 
 
 def _measure(
@@ -106,7 +112,8 @@ def _measure(
             status = "skipped"
         return Row(kernel, "kernel", status, reason)
 
-    result = measure(case, device, Lineup(list(case.op.kernels), baselines=False, veto=veto))
+    lineup = Lineup(list(case.op.kernels), baselines=False, estimates=False, veto=veto)
+    result = measure(case, device, lineup)
     # Gains are over the default, which is one of the kernels that need no preparing.
     defaults = [row for row in result.rows if case.op.kernels[row.name].prepare is None]
     if all(row.timing is None for row in defaults):

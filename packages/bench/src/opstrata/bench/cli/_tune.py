@@ -124,6 +124,12 @@ def _summary(tuning: Tuning, has_workload: bool) -> list[str]:
         f"Over {over}, the profile saves {duration(saved)} of {duration(before)} "
         f"({saved / before:.0%}) in these ops."
     )
+    for better in tuning.settings:
+        settings = " ".join(f"{name}={value}" for name, value in better.settings.items())
+        times_of_its_cases = f"{duration(better.before_us)} to {duration(better.after_us)}"
+        lines.append(
+            f"Launching {better.table} with {settings} takes its calls from {times_of_its_cases}."
+        )
     if prepared:
         lines.append(
             "With warmup or patch_model, a program already has the compiled kernels' share."

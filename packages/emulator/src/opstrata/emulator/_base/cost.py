@@ -86,12 +86,14 @@ class Cost:
     Attributes:
         gpu: The GPU's name.
         steps: Each launch and op, in order.
+        start_us: The part of the first step's time that goes once other work runs before it.
         bytes_per_us: What that GPU's memory sustains.
         flops_per_us: What its tensor cores sustain in bfloat16.
     """
 
     gpu: str
     steps: tuple[Step, ...]
+    start_us: float
     bytes_per_us: float
     flops_per_us: float
 

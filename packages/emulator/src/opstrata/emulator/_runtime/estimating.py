@@ -84,7 +84,7 @@ class Estimation:
         if steps:
             steps[0] = _with_start(self._steps[0], hardware.start_us)
         rates = hardware.memory_tb_per_s * 1e6, hardware.tensor_tflops * 1e6
-        return Cost(hardware.platform.name, tuple(steps), *rates)
+        return Cost(hardware.platform.name, tuple(steps), hardware.start_us, *rates)
 
 
 def _with_start(step: Step, start_us: float) -> Step:

@@ -37,7 +37,8 @@ def _hear_of_op(
     waits: bool,
 ) -> None:
     estimation = current_estimation()
-    if estimation is None:
+    # Compiling makes a few real tensors, which the next call will not. This has no public name.
+    if estimation is None or torch._guards.TracingContext.try_get() is not None:
         return
     namespace, _, short = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")

@@ -65,6 +65,8 @@ def gated_kernel(
 
     if ACTIVATION == "silu":
         active = gate / (1.0 + tl.exp(-gate))
+    elif ACTIVATION == "gelu" and out.dtype.element_ty != tl.float32:
+        active = gate * _normal_below(gate)
     elif ACTIVATION == "gelu":
         active = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
     else:
@@ -72,3 +74,17 @@ def gated_kernel(
         twice_u = 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)
         active = gate / (1.0 + tl.exp(-twice_u))
     tl.store(out + row * WIDTH + column, active * up, mask=mask)
+
+
+@triton.jit
+def _normal_below(x):
+    """The normal distribution's function to 1e-7 (Abramowitz and Stegun, 26.2.17).
+
+    It takes half of `tl.erf`'s instructions, which in half precision are more than memory hides.
+    """
+    t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
+    series = 0.319381530 + t * (
+        -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
+    )
+    tail = t * series * tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)  # The density.
+    return tl.where(x > 0, 1.0 - tail, tail)

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from opstrata.emulator.internal import TARGETS, NeedsValues, cross_compile
+from opstrata.emulator.internal import (
+    TARGETS,
+    NeedsValues,
+    cross_compile,
+    estimating,
+    has_estimates,
+    view_on_gpu,
+)
 from opstrata.harness.calls.case import shape_keys
 from opstrata.harness.errors import UsageError, first_line, unknown
 from opstrata.harness.lookup import shapes_for
@@ -14,6 +21,7 @@ from opstrata.harness.nesting import map_tensors
 from opstrata.harness.tensors import count_elements, fingerprint
 from opstrata.harness.text import dtype_name
 from opstrata.platforms import get_platform, use_platform
+from opstrata.platforms.internal import NAMED
 from opstrata.verify._checks.target import Target
 from opstrata.verify._compile.report import Build, CompileReport
 from opstrata.verify._compile.traffic import count_traffic
@@ -40,7 +48,11 @@ def find_target(name: str) -> str:
 
 
 def compile_job(
-    job: Job, targets: Sequence[str], shapes: Sequence[Shape] | None = None, traffic: bool = True
+    job: Job,
+    targets: Sequence[str],
+    shapes: Sequence[Shape] | None = None,
+    traffic: bool = True,
+    estimates: bool = True,
 ) -> CompileReport:
     """Build a kernel in each format that it claims for the job's dtypes, or for all.
 
@@ -50,6 +62,7 @@ def compile_job(
         shapes: Each replaces sizes of the example, or of the first benchmark shape. By default the
             first format is built at every benchmark shape, and the others at the first.
         traffic: Whether to count the bytes that each build moves.
+        estimates: Whether to estimate each build's time, on the targets that have estimates.
     """
     if not HAS_TRITON:
         raise UsageError("compiling needs triton, which is not installed")
@@ -62,7 +75,7 @@ def compile_job(
         usual = [{**first, **{k: v for k, v in shape.items() if k in keys}} for shape in shapes]
     builds: list[Build] = []
     for target in targets:
-        builder = _Builder(job, setup, target, usual or [{}], traffic)
+        builder = _Builder(job, setup, target, usual or [{}], traffic, estimates)
         builds += builder.builds(every_shape=shapes is not None or bool(job.dtypes))
     return CompileReport(tuple(builds))
 
@@ -79,10 +92,17 @@ class _Builder:
     """Builds one kernel for one target."""
 
     def __init__(
-        self, job: Job, setup: Setup, target: str, shapes: list[dict[str, Any]], traffic: bool
+        self,
+        job: Job,
+        setup: Setup,
+        target: str,
+        shapes: list[dict[str, Any]],
+        traffic: bool,
+        estimates: bool,
     ) -> None:
         self._job, self._setup, self._target = job, setup, target
         self._shapes, self._counts_traffic = shapes, traffic
+        self._estimates = estimates and has_estimates(NAMED[TARGETS[target]])
         self._launcher = Target(setup.subject, job.kernel, _CPU)
         self._skipped = Build(job.subject.name, job.kernel_name, target, "skipped")
 
@@ -114,7 +134,21 @@ class _Builder:
                         self._launcher, calls.real, index, self._target, calls.elements
                     )
                     build = replace(build, traffic=traffic)
+                if self._estimates and build.status == "built":
+                    build = self._with_estimate(build, variant, index)
                 yield build
+
+    def _with_estimate(self, build: Build, variant: Variant, index: int) -> Build:
+        """At the build's own shape, with the generator's own indices and lengths."""
+        try:
+            with torch.no_grad(), estimating(NAMED[TARGETS[self._target]]) as gpu:
+                maker = self._setup.maker(variant, self._shapes, str(GPU))
+                made = gpu.made(lambda: map_tensors(_to_gpu, maker.make(maker.standard(index))))
+                with Lending():
+                    cost = gpu.estimate(lambda: self._launcher.run(on_device(made, GPU)))
+        except Exception as error:  # The build stands without it.
+            return replace(build, why_no_estimate=first_line(error))
+        return replace(build, estimate=cost)
 
     def _excluded(self) -> str | None:
         kernel = self._job.kernel
@@ -147,6 +181,10 @@ class _Builder:
         return replace(
             build, status=status, reason="; ".join(problems) or None, launches=tuple(launches)
         )
+
+
+def _to_gpu(path: str, tensor: torch.Tensor) -> torch.Tensor:
+    return view_on_gpu(tensor, 0) if tensor.is_cpu else tensor
 
 
 def _empty_on_gpu(path: str, like: torch.Tensor) -> torch.Tensor:

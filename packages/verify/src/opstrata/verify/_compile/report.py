@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from opstrata.emulator import Cost
 from opstrata.emulator.internal import BuiltLaunch
 from opstrata.harness import files, writing
 from opstrata.harness.text import aligned
@@ -23,13 +24,16 @@ _HEADER = (
     "loads",
     "tensor cores",
     "bytes",
+    "estimated us",
+    "bound",
 )
 _LEGEND = (
     "Registers are for each thread. Spills and shared memory are in bytes, and loads in bits. "
     "Resident programs are those that fit on one multiprocessor, and fill is the share of the "
     "multiprocessors that the grid gives a program. "
     "Bytes are those moved over the job's minimum, counted on the emulator, for a large call at "
-    "a smaller shape. Shapes that share a build share a row. Nothing here ran on a GPU."
+    "a smaller shape. Shapes that share a build share a row. The estimate is of the whole call, "
+    "and the bound is that of its slowest shape. Nothing here ran on a GPU."
 )
 
 
@@ -69,6 +73,8 @@ class Build:
     launches: tuple[BuiltLaunch, ...] = ()
     traffic: Traffic | None = None
     is_excluded: bool = False
+    estimate: Cost | None = None
+    why_no_estimate: str | None = None  # If the target has estimates.
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,8 @@ class CompileReport:
             for launch, figures in zip(build.launches, saved["launches"], strict=True):
                 figures["load_bits"] = launch.load_bits
             saved["shape"] = _plain(build.shape)
+            if build.estimate is not None:
+                saved["estimate"] |= {"us": build.estimate.us, "bound": build.estimate.bound}
             if build.traffic is not None:
                 saved["traffic"] |= {
                     "ratio": build.traffic.ratio,
@@ -165,6 +173,7 @@ def _block(title: str, groups: list[list[Build]]) -> str:
         for launch in build.launches:
             warnings += [f"ptxas warns of {launch.name}: {text}" for text in launch.warnings]
     lines += dict.fromkeys(warnings)
+    lines += dict.fromkeys(line for alike in groups for line in _notes_on_estimate(alike))
     for build, alike in zip(firsts, groups, strict=True):
         if build.reason:
             status = build.status.replace("failed", "FAILED")
@@ -187,6 +196,32 @@ def _range_of_fill(launches: list[BuiltLaunch]) -> str:
     return f"{shares[0]}%" if len(shares) == 1 else f"{shares[0]}..{shares[-1]}%"
 
 
+def _slowest(alike: list[Build]) -> tuple[Build, Cost] | None:
+    estimated = [(build, build.estimate) for build in alike if build.estimate is not None]
+    return max(estimated, key=lambda pair: pair[1].us, default=None)
+
+
+def _estimate_cells(alike: list[Build]) -> tuple[str, str]:
+    if (slowest := _slowest(alike)) is None:
+        return "-", "-"
+    least = min(build.estimate.us for build in alike if build.estimate is not None)
+    ends = dict.fromkeys(f"{us:.1f}" for us in (least, slowest[1].us))
+    return "..".join(ends), str(slowest[1].bound)
+
+
+def _notes_on_estimate(alike: list[Build]) -> list[str]:
+    """An autotuner's configs at the slowest shape, and what could not be known."""
+    notes = [f"no estimate: {build.why_no_estimate}" for build in alike if build.why_no_estimate]
+    if (slowest := _slowest(alike)) is None:
+        return notes
+    build, cost = slowest
+    for step in cost.steps:
+        for config, tried in sorted(step.configs.items(), key=lambda pair: pair[1].us):
+            place = f"{step.name} at {_label([build])} with {config}"
+            notes.append(f"estimate of {place}: {tried.us:.1f} us, {tried.bound}")
+    return notes + [f"estimate in doubt: {doubt}" for doubt in cost.doubts]
+
+
 def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
     ratios = [build.traffic.ratio for build in alike if build.traffic]
     ratio = f"{max(ratios):.2f}x" if ratios else "-"
@@ -204,7 +239,7 @@ def _rows(alike: list[Build], formats: list[str]) -> list[tuple[str, ...]]:
             _range_of_fill([build.launches[index] for build in alike]),
             str(launch.load_bits),
             ", ".join(launch.tensor_cores) or "-",
-            "" if index else ratio,
+            *(() if index else (ratio, *_estimate_cells(alike))),
         )
         for index, launch in enumerate(alike[0].launches)
     ]

@@ -1,0 +1,104 @@
+"""Estimates of torch's ops. What is expected comes from counting, and from the data sheets."""
+
+import resource
+
+import pytest
+import torch
+from torch.nn import functional
+
+H100_BYTES_PER_US, H100_FLOPS_PER_US = 3.35e6, 989e6  # The peaks.
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def test_a_loss_over_gigabytes_and_its_backward_touch_little_memory(gpu):
+    logits = empty(16384, 131072).requires_grad_()
+    labels = torch.randint(131072, (16384,), device="cuda")
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    cost = gpu.estimate(lambda: functional.cross_entropy(logits, labels).backward())
+    assert 4096 * (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) < logits.nbytes / 10
+    assert "aten::_log_softmax_backward_data" in [step.name for step in cost.steps]
+    assert 6 * logits.nbytes <= cost.bytes < 10 * logits.nbytes
+    assert cost.doubts == ()
+
+
+@pytest.mark.parametrize(
+    ("call", "passes"),
+    [
+        (lambda x: x + x, 2),
+        (lambda x: x.mul_(2), 2),
+        (lambda x: x.zero_(), 1),
+        (lambda x: x.sum(), 1),
+        (lambda x: x.float(), 3),
+        (lambda x: x[:, :4096].sin(), 1),
+        (lambda x: x[:, ::2].sin(), 1.5),
+        (lambda x: x[0].expand_as(x).contiguous(), 1),
+        (lambda x: x[torch.arange(4096, device="cuda")], 0.5),
+        (lambda x: x.index_fill_(0, torch.arange(1, device="cuda"), 0), 0),
+        (lambda x: x.view(-1).t()[::2], 0),
+    ],
+)
+def test_an_op_moves_the_sectors_that_it_touches(gpu, call, passes):
+    x = empty(16384, 8192)
+    cost = gpu.estimate(lambda: call(x))
+    assert cost.bytes / x.nbytes == pytest.approx(passes, abs=0.01)
+    assert cost.us >= cost.bytes / H100_BYTES_PER_US
+    assert cost.doubts == ()
+
+
+def test_a_step_finds_in_l2_what_the_one_before_left_there_if_that_is_small(gpu):
+    for rows, passes in ((128, 1), (16384, 2)):
+        x = empty(rows, 8192)
+        assert gpu.estimate(lambda: x.sin().cos()).steps[1].bytes == passes * x.nbytes  # noqa: B023
+
+
+def test_a_product_is_bound_by_memory_for_one_token_and_by_tensor_cores_for_many(gpu):
+    weight = empty(8192, 8192)
+    one, many = (gpu.estimate(lambda: empty(n, 8192) @ weight.t()) for n in (1, 8192))  # noqa: B023
+    assert (one.bound, many.bound, many.flops) == ("memory", "tensor cores", 2 * 8192**3)
+    assert 1.2 < many.us / (many.flops / H100_FLOPS_PER_US) < 1.6
+    wide = weight.float()
+    assert gpu.estimate(lambda: wide @ wide).us > 10 * many.us  # float32 has no tensor cores.
+
+
+def test_causal_attention_has_half_the_flops(gpu):
+    q = empty(1, 32, 8192, 128)
+    cost = gpu.estimate(lambda: functional.scaled_dot_product_attention(q, q, q, is_causal=True))
+    assert (cost.flops, cost.bound) == (2 * 32 * 8192**2 * 128, "tensor cores")
+
+
+def test_the_host_reads_true_values_of_small_work_and_is_told_of_made_up_ones(gpu):
+    small, large, read = torch.ones(100, device="cuda"), empty(2**24), []
+    cost = gpu.estimate(lambda: read.append((2 * small).sum().item()))
+    assert (read, cost.bound, cost.doubts) == ([200], "host", ())
+    assert "values that were made up" in gpu.estimate(lambda: large.sum().item()).doubts[0]
+
+
+def test_a_large_write_in_place_leaves_the_tensor_alone(gpu):
+    weights = torch.ones(2**21, device="cuda")
+    gpu.estimate(lambda: weights.add_(1))
+    assert weights.unique().tolist() == [1]
+
+
+def test_an_op_with_no_model_and_work_on_two_streams_are_in_doubt(gpu):
+    x, side = torch.eye(8, device="cuda"), torch.cuda.Stream()
+    assert "only its bytes" in gpu.estimate(lambda: torch.fft.rfft(x)).doubts[0]
+
+    def on_two_streams():
+        side.wait_stream(torch.cuda.current_stream())
+        x.sin()
+        with torch.cuda.stream(side):
+            x.cos()
+
+    assert "another stream" in gpu.estimate(on_two_streams).doubts[0]
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_function_is_estimated_by_inductors_kernel_even_at_its_first_call(gpu):
+    x, compiled = empty(8192, 8192), torch.compile(lambda x: (x.sin() * x).softmax(-1))
+    first, second = (gpu.estimate(lambda: compiled(x)) for _ in range(2))
+    assert [step.name[:7] for step in second.steps] == ["triton_"]
+    assert first.us == pytest.approx(second.us, rel=0.05)
+    assert second.bytes == pytest.approx(2 * x.nbytes, rel=0.1)
