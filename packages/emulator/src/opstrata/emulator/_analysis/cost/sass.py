@@ -72,7 +72,7 @@ def parse_listing(text: str) -> Listing:
         if found := _INSTRUCTION.match(row):
             if pending:
                 lines, pending = tuple(pending), []
-            instructions.append(_instruction(*found.groups(), lines))
+            instructions.append(_instruction(found[1], found[2], found[3], lines))
         elif found := _PLACE.match(row):
             pending.append(SourceLine(found[1], int(found[2])))
         elif found := _LABEL.match(row):

@@ -23,7 +23,7 @@ _PIPES = {
 }
 _PIPE_OF = {opcode: pipe for pipe, opcodes in _PIPES.items() for opcode in opcodes.split()}
 # What holds a warp up by itself: a barrier, a fence, and the wait for Hopper's tensor cores.
-_OWN_CYCLES = {
+_OWN_CYCLES: dict[tuple[str, ...], float] = {
     ("BAR", "SYNC"): _ON_CHIP_LATENCY,
     ("MEMBAR", "ALL"): _ON_CHIP_LATENCY,
     ("WARPGROUP", "DEPBAR"): 128,

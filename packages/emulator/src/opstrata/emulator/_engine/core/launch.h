@@ -17,8 +17,8 @@
 
 // All zero unless the kernel is a survey. Mirrored by `SurveySettings` in binding.py.
 struct SurveySettings {
-  Index stride;  // How far apart in the grid the programs lie that run one after another.
-  Index budget;  // After so much work no more of them start.
+  Index stride;         // How far apart in the grid the programs lie that run one after another.
+  Index budget;         // After so much work no more of them start.
   Index sectors_in_l1;  // Each program's share.
 };
 

@@ -74,7 +74,8 @@ inline void tell_of_op(const c10::OperatorHandle& op, const Stack& arguments, co
     for (const IValue& value : values) list.push_back(value.isGenerator() ? IValue() : value);
     return list;
   };
-  Stack stack{op.schema().name(), op.schema().overload_name(), listed(arguments), listed(results),
+  Stack stack{op.schema().name(), op.schema().overload_name(),
+              listed(arguments),  listed(results),
               is_computed,        waits};
   hear.callBoxedForDispatchKey(kBodyKey, stack);
 }

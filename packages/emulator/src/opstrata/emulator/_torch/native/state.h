@@ -24,7 +24,7 @@ struct Settings {
   Index device_count;  // Zero outside any block.
   Index memory_bytes;  // Of each GPU.
   Index reports_waits;
-  Index skips_work;  // Results get their shapes and no values.
+  Index skips_work;     // Results get their shapes and no values.
   Index is_estimating;  // Large ops are skipped, and Python is told of each op. See estimating.h.
 };
 inline Settings settings;
