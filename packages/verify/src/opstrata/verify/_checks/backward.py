@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core.internal import InputSnapshot
+from opstrata.core.internal import breaches
 from opstrata.harness.nesting import Arguments, replaced, tensors_of
 from opstrata.harness.tensors import Results, copies_of
 from opstrata.verify import _emulator, _torch
@@ -77,7 +77,7 @@ def _kernels_gradients(trial: Trial, case: Case, paths: list[str], layout: str) 
             kernel = _Pass(subject, run_kernel, arguments, paths)
             weights = kernel.weights(layout, trial.maker.seed)
             incoming = {f"the gradient of {name}": each for name, each in weights.items()}
-            snapshot = InputSnapshot(kernel.kept | incoming, [])
+            snapshot = breaches.InputSnapshot(kernel.kept | incoming, [])
             gradients = on_host(kernel.gradients(weights))
             for breach in (*kernel.changed_by_forward, *snapshot.changes()):
                 raise Failed(as_fault(breach))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core.internal import InputSnapshot
+from opstrata.core.internal import breaches
 from opstrata.harness.nesting import Arguments, replaced, tensors_of
 from opstrata.harness.tensors import Results, distinct, exact_copies_of
 from opstrata.verify import _emulator, _torch
@@ -150,10 +150,12 @@ class KernelCall:
                 yield Fault(Kind.OUT_OF_BOUNDS, f"it wrote to memory around {what}")
 
 
-def snapshot_of(subject: Subject, arguments: Arguments) -> InputSnapshot:
+def snapshot_of(subject: Subject, arguments: Arguments) -> breaches.InputSnapshot:
     tensors = tensors_of(arguments)
     kept = {path: tensor for path, tensor in tensors.items() if not subject.writes(path)}
-    return InputSnapshot(kept, [tensor for path, tensor in tensors.items() if path not in kept])
+    return breaches.InputSnapshot(
+        kept, [tensor for path, tensor in tensors.items() if path not in kept]
+    )
 
 
 def on_host(results: Results) -> Results:

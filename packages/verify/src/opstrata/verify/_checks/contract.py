@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from opstrata.core.internal import aliases, differences, wrong_strides
+from opstrata.core.internal import breaches
 from opstrata.harness.nesting import Arguments, tensors_of
 from opstrata.verify._checks.call import Outcome
 from opstrata.verify._findings import Fault
@@ -13,7 +13,7 @@ from opstrata.verify._oracle.rough import Expectation
 from opstrata.verify._subject import Subject
 
 
-def breaches(
+def contract_faults(
     subject: Subject, arguments: Arguments, outcome: Outcome, expected: Expectation
 ) -> Iterator[Fault]:
     """For a call whose shapes and values have been found right."""
@@ -33,7 +33,7 @@ def breaches(
     if not subject.returns_views:
         others = dict(inputs)
         for name, output in outputs.items():
-            yield from (as_fault(breach, name) for breach in aliases(output, others))
+            yield from (as_fault(breach, name) for breach in breaches.aliases(output, others))
             others[name] = output
     yield from _unlike_the_fake(subject, arguments, outputs, outcome, expected)
 
@@ -46,8 +46,8 @@ def _unexpected_aliases(
         return
     kept = {path: tensor for path, tensor in inputs.items() if not subject.writes(path)}
     for name, output in outputs.items():
-        if not any(aliases(expected.native[name], tensors_of(expected.arguments))):
-            yield from (as_fault(breach, name) for breach in aliases(output, kept))
+        if not any(breaches.aliases(expected.native[name], tensors_of(expected.arguments))):
+            yield from (as_fault(breach, name) for breach in breaches.aliases(output, kept))
 
 
 def _is_copied_by_op(
@@ -80,13 +80,13 @@ def _unlike_the_fake(
         if fakes is None and device is not None:
             yield from (
                 as_fault(breach, name)
-                for breach in differences(output, output.to(device), "its fake")
+                for breach in breaches.differences(output, output.to(device), "its fake")
             )
         fake = output.new_empty(output.shape, device="meta") if fakes is None else fakes[name]
         # Plain torch code takes on its inputs' layout, and the op makes that contiguous.
         is_inherited = not outcome.fresh.made(output) and (
             not all(each.is_contiguous() for each in inputs)
-            or not any(wrong_strides(output, expected.native[name]))
+            or not any(breaches.wrong_strides(output, expected.native[name]))
         )
         if subject.op is None or not fake.is_contiguous() or not is_inherited:
-            yield from (as_fault(breach, name) for breach in wrong_strides(output, fake))
+            yield from (as_fault(breach, name) for breach in breaches.wrong_strides(output, fake))

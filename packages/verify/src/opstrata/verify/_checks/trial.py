@@ -12,7 +12,7 @@ from opstrata.harness.nesting import Arguments, replaced, tensors_of
 from opstrata.harness.tensors import Results, copies_of
 from opstrata.verify import _emulator
 from opstrata.verify._checks.call import KernelCall, Outcome
-from opstrata.verify._checks.contract import breaches
+from opstrata.verify._checks.contract import contract_faults
 from opstrata.verify._checks.errors import from_hazard, spell_place
 from opstrata.verify._checks.target import Target
 from opstrata.verify._effort import Effort, effort_in
@@ -172,7 +172,7 @@ class Trial:
             self.judge(case, outcome.on_host, call.poison)
         except Failed as failure:
             raise Failed(self._diagnosed(case, _with_store(failure.fault, outcome))) from None
-        for fault in breaches(self.subject, call.arguments, outcome, expected):
+        for fault in contract_faults(self.subject, call.arguments, outcome, expected):
             raise Failed(fault)
         return outcome
 

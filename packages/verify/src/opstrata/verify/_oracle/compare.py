@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstrata.core.internal import Breach, differences
+from opstrata.core.internal import breaches
 from opstrata.harness.tensors import Results, bits, first_index, is_number_type
 from opstrata.verify._findings import Fault, Kind
 from opstrata.verify._oracle.noise import unit
@@ -39,7 +39,7 @@ class Criteria:
         return elements if self.judged is None else elements & self.judged[name]
 
 
-def as_fault(breach: Breach, name: str | None = None) -> Fault:
+def as_fault(breach: breaches.Breach, name: str | None = None) -> Fault:
     """A breach of the contract, by the result `name` if it is about one."""
     where = "" if name is None else f"for {name}, "
     return Fault(Kind(breach.rule), f"{where}it {breach.message}")
@@ -53,7 +53,7 @@ def mismatch(results: Results, expected: Results, source: str) -> Fault | None:
     for name, wanted in expected.items():
         got = results[name]
         if isinstance(got, Tensor) and isinstance(wanted, Tensor):
-            for breach in differences(got, wanted, source):
+            for breach in breaches.differences(got, wanted, source):
                 return as_fault(breach, name)
         elif not _is_same_value(got, wanted):
             message = f"{name} is {got!r:.60}, and {source} has {wanted!r:.60}"
