@@ -115,6 +115,16 @@ def test_lengths_and_indices_are_taken_from_the_data(gpu):
         assert cost.doubts == ()
 
 
+@pytest.mark.parametrize("place", [0, 40001])
+def test_one_long_row_among_many_is_found_wherever_it_lies(gpu, place):
+    x = empty(2**24).expand(2**16, -1)
+    lengths = torch.full((len(x),), BLOCK, dtype=torch.int32, device="cuda")
+    lengths[place] = x.shape[1]
+    cost = gpu.estimate(lambda: sum_kernel[(len(x),)](x, lengths, empty(len(x)), 0, 2, BLOCK))
+    assert (cost.bound, cost.doubts) == ("too few programs", ())
+    assert cost.steps[0].lines[1].bytes == pytest.approx(2 * 4 * lengths.sum().item(), rel=0.01)
+
+
 def test_indices_that_the_call_computes_are_used_and_made_up_ones_are_named(gpu):
     table, few, many = (
         empty(2**20, BLOCK),
@@ -151,6 +161,27 @@ def test_a_survey_puts_back_the_counter_that_steers_it(gpu):
     cost = gpu.estimate(lambda: ticket_kernel[(len(out),)](counter, out))
     assert (cost.bound, cost.doubts) == ("atomics", ())
     assert counter.item() == len(out)
+
+
+@triton.jit
+def count_kernel(ids, bins, BLOCK: tl.constexpr):
+    chosen = tl.load(ids + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.atomic_add(bins + chosen, 1.0, sem="relaxed")
+
+
+def test_atomics_on_fewer_addresses_take_longer(gpu):
+    def us(count):
+        ids, bins = torch.randint(count, (2**20,), device="cuda"), torch.zeros(count, device="cuda")
+        return gpu.estimate(lambda: count_kernel[(len(ids) // BLOCK,)](ids, bins, BLOCK)).us
+
+    assert us(1) > 10 * us(256) > 10 * us(2**20)
+
+
+def test_a_store_outside_its_view_is_in_doubt_and_spares_the_neighbours(gpu):
+    x, out = torch.ones(2 * BLOCK, device="cuda"), torch.zeros(2 * BLOCK, device="cuda")
+    cost = gpu.estimate(lambda: copy_kernel[(2,)](x, out[:BLOCK], 1, BLOCK))
+    assert "outside its tensors" in cost.doubts[0]
+    assert out[BLOCK:].count_nonzero() == 0
 
 
 @triton.jit

@@ -37,6 +37,11 @@ def test_a_loss_over_gigabytes_and_its_backward_touch_little_memory(gpu):
         (lambda x: x[0].expand_as(x).contiguous(), 1),
         (lambda x: x[torch.arange(4096, device="cuda")], 0.5),
         (lambda x: x.index_fill_(0, torch.arange(1, device="cuda"), 0), 0),
+        (lambda x: x.index_fill_(0, torch.arange(8192, device="cuda"), 0), 0.5),
+        (lambda x: x.index_put_((torch.arange(4096, device="cuda"),), x[0].clone()), 0.25),
+        (lambda x: x.scatter_(1, x.new_zeros(16384, 1, dtype=torch.int64), 1.0), 0),
+        (lambda x: x[torch.arange(0, device="cuda")], 0),
+        (lambda x: x + x[0], 2),
         (lambda x: x.view(-1).t()[::2], 0),
     ],
 )
@@ -61,6 +66,39 @@ def test_a_product_is_bound_by_memory_for_one_token_and_by_tensor_cores_for_many
     assert 1.2 < many.us / (many.flops / H100_FLOPS_PER_US) < 1.6
     wide = weight.float()
     assert gpu.estimate(lambda: wide @ wide).us > 10 * many.us  # float32 has no tensor cores.
+
+
+def test_a_convolution_has_the_flops_of_its_result(gpu):
+    x, weight = empty(64, 512, 3, 3), empty(256, 512, 3, 3)
+    assert gpu.estimate(lambda: functional.conv2d(x, weight)).flops == 2 * 64 * weight.numel()
+
+
+def test_a_few_long_rows_do_not_fill_the_gpu(gpu):
+    assert gpu.estimate(lambda: empty(2, 2**24).softmax(1)).bound == "too few programs"
+    assert gpu.estimate(lambda: empty(2**20, 2).cumsum(0)).bound == "too few programs"
+
+
+def test_a_foreach_op_is_one_step(gpu):
+    tensors = [torch.ones(100, device="cuda") for _ in range(50)]
+    (step,) = gpu.estimate(lambda: torch._foreach_add_(tensors, 1)).steps
+    assert (step.name, step.bound, step.bytes) == ("aten::_foreach_add_", "launch", 50 * 800)
+    assert tensors[-1].tolist() == [2] * 100
+
+
+def test_an_op_may_refuse_true_values_but_not_made_up_ones(gpu):
+    large, small = empty(2048, 1024), torch.full((4,), 2.0, device="cuda")
+    gpu.estimate(lambda: torch._assert_async((large.abs() > 5).all()))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        gpu.estimate(lambda: functional.binary_cross_entropy(small, small))
+
+
+def test_a_tensor_that_the_call_keeps_is_true_or_else_nan(gpu):
+    kept = []
+    gpu.estimate(
+        lambda: kept.extend(torch.ones(size, device="cuda") for size in (100, 2**21, 2**23))
+    )
+    assert kept[0].tolist() == [1] * 100
+    assert [bool(each.isnan().all()) for each in kept[1:]] == [True, True]
 
 
 def test_causal_attention_has_half_the_flops(gpu):

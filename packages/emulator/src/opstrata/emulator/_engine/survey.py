@@ -23,7 +23,8 @@ class AccessCounts(ctypes.Structure):
         bytes: Those of its lanes.
         sectors: Of 32 bytes, each counted once each time that the instruction runs.
         cache_lines: Of 128 bytes.
-        strays: The sectors that lie outside its allocation.
+        requests: Sectors again, but counted for each lane that does not follow on from the last.
+        strays: Not zero if it left its allocation, or wrote outside its tensor.
         first_touches: Sectors that nothing had touched, or for a write, that nothing had written.
         from_l1: Sectors that the same program had just loaded.
         distances: The others, by how long ago they were touched. See `distance_in`.
@@ -34,6 +35,7 @@ class AccessCounts(ctypes.Structure):
         ("bytes", c_int64),
         ("sectors", c_int64),
         ("cache_lines", c_int64),
+        ("requests", c_int64),
         ("strays", c_int64),
         ("first_touches", c_int64),
         ("from_l1", c_int64),
@@ -68,10 +70,10 @@ class Census:
 
 
 class Surveyor:
-    """A kernel's survey, ready for the machine."""
+    """A kernel's survey, ready for the machine. Without `notes_accesses` it only counts blocks."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.survey = survey_of(kernel.program, kernel.uses)
+    def __init__(self, kernel: Kernel, notes_accesses: bool = True) -> None:
+        self.survey = survey_of(kernel.program, kernel.uses, notes_accesses)
         self._handle = load(self.survey.program, owner=self)
         self._lanes = [block.lanes for block in self.survey.blocks]
 

@@ -54,7 +54,8 @@ class Survey:
     steering: frozenset[int]
 
 
-def survey_of(program: Program, uses: dict[int, Use]) -> Survey:
+def survey_of(program: Program, uses: dict[int, Use], notes_accesses: bool) -> Survey:
+    """Without `notes_accesses` it follows only the branches, which is quicker still."""
     blocks, loops = _basic_blocks(program)
     accesses = [each for each in program.body if each.effect is not None]
     notes = {
@@ -62,7 +63,8 @@ def survey_of(program: Program, uses: dict[int, Use]) -> Survey:
         for access in accesses
     }
     controls = [each for each in program.body if each.opcode in _CONTROL]
-    kept, steering = _needed(program, uses, [*controls, *notes.values()])
+    ends = [*controls, *notes.values()] if notes_accesses else controls
+    kept, steering = _needed(program, uses, ends)
     for number, (access, note) in enumerate(notes.items()):
         writes = access.effect != Effect.LOAD
         note.options = [number, access.width, writes, writes and access in kept]
@@ -74,7 +76,8 @@ def survey_of(program: Program, uses: dict[int, Use]) -> Survey:
         body.append(Instruction("note_block", None, [], first.operation, [number, block.lanes]))
         starts[first].before = body[-1]
         for instruction in block.instructions:
-            if instruction in notes:
+            # A write that is carried out is always noted, so that it can be undone.
+            if instruction in notes and (notes_accesses or instruction in kept):
                 body.append(notes[instruction])
             if instruction in kept:
                 body.append(_retargeted(instruction, starts))

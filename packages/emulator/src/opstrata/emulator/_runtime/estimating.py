@@ -1,7 +1,7 @@
 """The state of one `EmulatedGpu.estimate`: the steps so far, and what they have left behind."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,9 @@ class Estimation:
         self._steps: list[Step] = []
         self._stream: tuple[int, int] | None = None
         self._made_up = made_up
+        self._serial_before = runtime.latest_serial()
+        self._new_noise: dict[int, int] = {}  # Addresses, by their blocks' serials.
+        self._group_start = 0
         self._traffic = 0
         self._last_touched: dict[int, int] = {}  # By a tensor's address, the traffic before that.
         self._lock = threading.Lock()
@@ -57,16 +60,31 @@ class Estimation:
             return 0.0
         return self.hardware.kept_in_l2(self._traffic - self._last_touched[address])
 
-    def mark_made_up(self, addresses: Iterable[int]) -> None:
-        """The tensors at these addresses do not hold what the GPU would have computed."""
-        self._made_up.update(self._serials(addresses))
+    def mark_made_up(self, address: int, is_float: bool) -> None:
+        """The tensor at this address does not hold what the GPU would have computed."""
+        if (block := self._runtime.block_at(address)) is not None:
+            self._made_up.add(block.serial)
+            if is_float and block.serial > self._serial_before:
+                self._new_noise[block.serial] = address
 
     def is_any_made_up(self, addresses: Iterable[int]) -> bool:
-        return not self._made_up.isdisjoint(self._serials(addresses))
-
-    def _serials(self, addresses: Iterable[int]) -> Iterator[int]:
         blocks = map(self._runtime.block_at, addresses)
-        return (block.serial for block in blocks if block is not None)
+        return any(block is not None and block.serial in self._made_up for block in blocks)
+
+    def poison_noise(self) -> None:
+        """The call may keep a tensor, as a cache. Later runs must not take noise for values."""
+        for serial, address in self._new_noise.items():
+            block = self._runtime.block_at(address)
+            if block is not None and block.serial == serial:
+                self._runtime.poison(block)
+
+    def begin_group(self) -> None:
+        self._group_start = len(self._steps)
+
+    def end_group(self, join: Callable[[list[Step]], Step]) -> None:
+        """The steps since `begin_group` become one."""
+        if group := self._steps[self._group_start :]:
+            self._steps[self._group_start :] = [join(group)]
 
     def try_out(self, call: Callable[[], object]) -> list[Step]:
         """The steps of an autotuner's trial, which do not count."""

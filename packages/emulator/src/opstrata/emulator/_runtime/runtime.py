@@ -32,6 +32,12 @@ class Runtime(Protocol):
     def block_at(self, address: int) -> Block | None:
         """The memory that holds this address, if the GPU can reach it."""
 
+    def latest_serial(self) -> int:
+        """A block that is allocated from now on has a higher one."""
+
+    def poison(self, block: Block) -> None:
+        """Make it as if it had never been written."""
+
     def open_pinned(self, block: Block) -> None:
         """Until `close_pinned`, a touch of this block is the GPU's, and not the host's."""
 

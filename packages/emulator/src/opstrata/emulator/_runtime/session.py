@@ -91,7 +91,8 @@ class EmulatedGpu:
         """Estimate how long this GPU would take for the work that `call` gives it.
 
         `call` runs once, at its real sizes. Of a large Triton launch only some programs are looked
-        at, and a large torch op is not computed, so what the call returns or writes is unspecified.
+        at, and a large torch op is not computed, so what the call returns or writes is unspecified:
+        a new tensor of floats that was not computed holds NaN.
         Its launches are neither checked nor listed. The time is the GPU's alone, from an empty L2,
         as `triton.testing.do_bench` measures it when the host keeps ahead.
 
@@ -207,7 +208,8 @@ class Session:
     _made_up: set[int] = field(default_factory=set)
     _interned: dict[Launch, Launch] = field(default_factory=dict)
 
-    def estimate(self, call: Callable[[], object]) -> Cost:
+    def estimate(self, call: Callable[[], object], keeps_noise: bool = False) -> Cost:
+        """With `keeps_noise`, the floats that are made up stay, for later estimates to use."""
         # Imported here, since pytest imports this module in every run and torch takes seconds.
         from opstrata.emulator._runtime.estimating import Estimation
 
@@ -220,6 +222,8 @@ class Session:
                 call()
         finally:
             self.estimation = None
+            if not keeps_noise:
+                estimation.poison_noise()
         return estimation.cost()
 
     def share_with(self, relatives: Relatives | None) -> None:

@@ -9,7 +9,7 @@ from opstrata.emulator._analysis.cost.launch import BuiltKernel, estimate_launch
 from opstrata.emulator._analysis.cost.traffic import Sample, traffic_of
 from opstrata.emulator._analysis.messages import codes_of
 from opstrata.emulator._base.findings import Kind
-from opstrata.emulator._engine.address_space import AddressSpace, Allocation, Extent, View
+from opstrata.emulator._engine.address_space import AddressSpace, Allocation, View
 from opstrata.emulator._engine.binding import Settings, SurveySettings
 from opstrata.emulator._engine.survey import Census
 from opstrata.emulator._ir.types import WIDTHS, is_float
@@ -38,7 +38,7 @@ class SurveyedLaunch:
     ) -> None:
         self._estimation, self._built, self._grid = estimation, built, grid
         self._views = {n: each for n, each in enumerate(arguments) if isinstance(each, View)}
-        self._arguments = [_unbounded(each) for each in arguments]
+        self._arguments = arguments
         self._allocation_at = allocation_at
         hardware = estimation.hardware
         self._programs = math.prod(grid)
@@ -48,11 +48,11 @@ class SurveyedLaunch:
         estimation, built = self._estimation, self._built
         memory = self._memory()
         sample = self._sample(memory)
-        accesses, hardware = built.surveyor.survey.accesses, estimation.hardware
-        traffic = traffic_of(accesses, sample, memory.views, hardware, estimation.left_in_l2)
-        step = estimate_launch(built, sample, traffic, hardware)
+        survey, hardware = built.surveyor.survey, estimation.hardware
+        traffic = traffic_of(survey, sample, memory.views, hardware, estimation.left_in_l2)
+        step, doubts = estimate_launch(built, sample, traffic, hardware), self._doubts(sample)
         touched = [each.view.address for each in traffic if each.view is not None]
-        estimation.add(replace(step, doubts=self._doubts(sample)), touched, stream)
+        estimation.add(replace(step, doubts=doubts), touched, stream)
         if not estimation.is_trial:
             self._leave_results(sample)
 
@@ -81,13 +81,15 @@ class SurveyedLaunch:
         if key in known:
             sample: Sample = known[key]
             return sample
-        leading = spread = surveyor.run(self._settings(memory, stride=1), memory)
+        leading = spread = paths = surveyor.run(self._settings(memory, stride=1), memory)
         if leading.programs < self._programs and leading.is_finished:
             settings = self._settings(memory, _stride_over(self._programs))
-            scattered = surveyor.run(settings, self._memory())
-            if scattered.is_finished:  # It is not if programs wait for their neighbours.
-                spread = scattered
-        sample = Sample(self._programs, self._concurrent, leading, spread)
+            spread = _the_better(surveyor.run(settings, self._memory()), leading, at_least=1)
+            paths = spread
+            if len(surveyor.survey.blocks) > 1:
+                followed = self._built.path_surveyor.run(settings, self._memory())
+                paths = _the_better(followed, spread, at_least=spread.programs)
+        sample = Sample(self._programs, self._concurrent, leading, spread, paths)
         if not surveyor.survey.steering and not memory.may_grow:
             known[key] = sample
         return sample
@@ -104,6 +106,13 @@ class SurveyedLaunch:
             doubts.append("its work depends on memory that was never written")
         if any(counts.strays for census in censuses for counts in census.accesses):
             doubts.append("it reaches outside its tensors; run it, to see where")
+        if self._built.path_surveyor.survey.steering and sample.paths.programs < self._programs:
+            seen = f"{sample.paths.programs:,} of its {self._programs:,} programs"
+            doubts.append(f"its data decide how long a program is, and only {seen} were looked at")
+        if any(
+            loop.repeat.loop and loop.repeat.loop.polls for loop in self._built.kernel.program.loops
+        ):
+            doubts.append("if its programs wait for each other, as for a lock, that is left out")
         if not sample.leading.is_finished:
             doubts.append("a program did not end, so it takes longer than this")
         return tuple(doubts)
@@ -115,24 +124,23 @@ class SurveyedLaunch:
         pointees = [kernel.parameters[number].pointee or "i8" for number in written]
         gives_integers = any(not is_float(each) and WIDTHS[each] > 1 for each in pointees)
         most = _MOST_WORK_FOR_INTEGERS if gives_integers else _MOST_WORK_FOR_FLOATS
-        work = self._programs * self._built.surveyor.mean_lanes(sample.spread)
+        work = self._programs * self._built.surveyor.mean_lanes(sample.paths)
         is_run = work <= most and sample.leading.is_finished
         if is_run:
             memory = self._memory()
             kernel.run(self._settings(memory), memory, _ignore, _ignore)
         if not is_run or estimation.is_any_made_up(view.address for view in used.values()):
-            estimation.mark_made_up(used[number].address for number in written)
+            for number, pointee in zip(written, pointees, strict=True):
+                estimation.mark_made_up(used[number].address, is_float(pointee))
+
+
+def _the_better(census: Census, fallback: Census, at_least: int) -> Census:
+    """Programs that are taken from all over the grid do not finish if they wait for neighbours."""
+    return census if census.is_finished and census.programs >= at_least else fallback
 
 
 def _ignore(*news: object) -> None:
     pass
-
-
-def _unbounded(argument: int | View) -> int | View:
-    """A pointer may reach its whole allocation."""
-    if isinstance(argument, int):
-        return argument
-    return argument._replace(bounds=(Extent.whole(argument.allocation),))
 
 
 def _layout(argument: int | View) -> object:

@@ -31,7 +31,7 @@ class Estimator:
     def made(self, make: Callable[[], T]) -> T:
         """What `make` gives, at little cost: its large tensors of floats hold noise."""
         results: list[T] = []
-        self._session.estimate(lambda: results.append(make()))
+        self._session.estimate(lambda: results.append(make()), keeps_noise=True)
         return results[0]
 
     def estimate(self, call: Callable[[], object]) -> Cost:

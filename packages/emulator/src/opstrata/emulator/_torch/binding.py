@@ -105,6 +105,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "end_capture": (None, c_int64),
     # memory.cpp
     "find_block": (c_bool, c_void_p, POINTER(BlockFacts)),
+    "latest_serial": (c_int64,),
+    "poison_block": (None, c_void_p),
     "mark_captured": (None, c_void_p),
     "memory_usage": (POINTER(Usage), c_int),
     "use_pool": (None, c_int64),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opstrata.emulator._analysis.cost.hardware import HOST_LINK_BYTES_PER_US, LAUNCH_US, WAIT_US
-from opstrata.emulator._analysis.cost.torch_ops import OpCall, estimate_op
+from opstrata.emulator._analysis.cost.torch_ops import OpCall, estimate_op, joined_foreach
 from opstrata.emulator._base.cost import Bound, Step
 from opstrata.emulator._runtime.session import current_estimation
 from opstrata.emulator._torch.binding import BODY_KEY, own_library
@@ -23,7 +23,7 @@ _MADE_UP = "the host reads values that were made up, and may go another way than
 def listen_for_ops() -> None:
     own_library().define(
         "hear_of_op(str name, str overload, Any[] arguments, Any[] results, bool is_computed, "
-        "bool waits) -> ()"
+        "bool waits) -> bool"
     )
     own_library().impl("hear_of_op", _hear_of_op, BODY_KEY)
 
@@ -35,21 +35,24 @@ def _hear_of_op(
     results: list[Any],
     is_computed: bool,
     waits: bool,
-) -> None:
+) -> bool:
+    """Gives whether any of its inputs were made up."""
     estimation = current_estimation()
     # Compiling makes a few real tensors, which the next call will not. This has no public name.
     if estimation is None or torch._guards.TracingContext.try_get() is not None:
-        return
+        return False
     namespace, _, short = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
     call = _call_of(op, arguments, results)
     reads, writes = ([each.data_ptr() for each in side] for side in (call.reads, call.writes))
     has_made_up_inputs = estimation.is_any_made_up(reads)
     if has_made_up_inputs or not is_computed:
-        estimation.mark_made_up(writes)
+        for tensor in call.writes:
+            estimation.mark_made_up(tensor.data_ptr(), tensor.is_floating_point())
 
     crosses = call.family == "copy" and not (call.reads and call.writes)
-    if not crosses and call.family != "local_scalar_dense" and (call.reads or call.writes):
+    has_kernel = call.writes or (waits and call.reads and call.family != "local_scalar_dense")
+    if has_kernel and not crosses:
         step = estimate_op(call, estimation.hardware, estimation.left_in_l2)
         estimation.add(step, [*reads, *writes])
     if waits or (crosses and (call.reads or call.writes)):
@@ -57,6 +60,17 @@ def _hear_of_op(
         us = (WAIT_US if waits else LAUNCH_US) + size / HOST_LINK_BYTES_PER_US
         doubts = (_MADE_UP,) if has_made_up_inputs else ()
         estimation.add(Step(name, us, Bound.HOST, size, limits={Bound.HOST: us}, doubts=doubts))
+    return has_made_up_inputs
+
+
+def begin_foreach() -> None:
+    if (estimation := current_estimation()) is not None:
+        estimation.begin_group()
+
+
+def end_foreach(name: str) -> None:
+    if (estimation := current_estimation()) is not None:
+        estimation.end_group(functools.partial(joined_foreach, name))
 
 
 def _call_of(op: Any, arguments: Sequence[Any], results: Sequence[Any]) -> OpCall:

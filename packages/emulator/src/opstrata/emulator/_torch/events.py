@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from opstrata.emulator._runtime.session import current_runtime, report_races, unsupported
+from opstrata.emulator._torch import estimating
 from opstrata.emulator._torch.binding import BODY_KEY, call_own_op, native, own_library
 from opstrata.emulator._torch.runtime import runtime
 
@@ -45,6 +46,10 @@ def _hear(event: str, number: int, text: str, handle: int, stream: int) -> None:
     elif event == "captured event":
         reason = "operation not permitted on an event last recorded in a capturing stream"
         raise runtime().captures[number].invalidated(reason)
+    elif event == "foreach begins":
+        estimating.begin_foreach()
+    elif event == "foreach ends":
+        estimating.end_foreach(text)
     elif event == "timed":
         _warn_of_times()
     elif event == "needs values":

@@ -132,6 +132,12 @@ class NativeRuntime:
         device = None if facts.device < 0 else facts.device
         return Block(allocation, device, facts.serial, bool(facts.pool))
 
+    def latest_serial(self) -> int:
+        return int(native().latest_serial())
+
+    def poison(self, block: Block) -> None:
+        native().poison_block(block.allocation.address)
+
     def watch(self, block: Block) -> None:
         native().mark_captured(block.allocation.address)
 

@@ -266,6 +266,8 @@ def _collect(
     held, is_found = tl.zeros((), tl.int32), tl.full((), False, tl.int1)
     count_above = tl.zeros((), tl.float32)
     weight_above, weight_from = count_above, count_above
+    # The key that is sought lies from `lowest` to `highest`. After a miss or an overflow the upper
+    # half of that is tried, so it shrinks. At a single key nothing is held, which ends the loop.
     while not is_found:
         least, most = _logit_of(bottom, BITS), _logit_of(top, BITS)
         held, counts, weights = _second_pass(row, scale, least, most, VOCAB, BLOCK)

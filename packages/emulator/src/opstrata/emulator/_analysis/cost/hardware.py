@@ -1,6 +1,6 @@
 """How fast each GPU is: all the constants of the estimate that differ between GPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from opstrata.emulator._base import gpus
 from opstrata.emulator._base.findings import Unsupported
@@ -29,8 +29,6 @@ class Hardware:
         fp32_lanes: Of each multiprocessor, as are `fp64_lanes`.
     """
 
-    platform: Platform
-    clock_mhz: int
     start_us: float
     memory_tb_per_s: float
     l2_tb_per_s: float
@@ -42,6 +40,11 @@ class Hardware:
     l1_bytes: int
     fp32_lanes: int
     fp64_lanes: int
+    platform: Platform = field(default_factory=lambda: Platform("cuda"))
+
+    @property
+    def clock_mhz(self) -> int:
+        return gpus.card(self.platform).clock_mhz
 
     @property
     def multiprocessors(self) -> int:
@@ -66,20 +69,54 @@ class Hardware:
 
 
 _KIB, _MIB = 2**10, 2**20
-# By the driver's name, and in the order of Hardware's fields.
-_RATES = {
-    "NVIDIA A100-SXM4-80GB": (5.5, 1.75, 6, 275, 275, 750, 260, 40 * _MIB, 192 * _KIB, 64, 32),
-    "NVIDIA H100 80GB HBM3": (3.5, 3.05, 10, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA H200": (3.5, 4.3, 10, 790, 600, 1000, 340, 50 * _MIB, 256 * _KIB, 128, 64),
-    "NVIDIA B200": (6.5, 6.9, 17, 1650, 600, 1200, 400, 126 * _MIB, 256 * _KIB, 128, 64),
+_A100 = Hardware(
+    start_us=5.5,
+    memory_tb_per_s=1.75,
+    l2_tb_per_s=6,
+    tensor_tflops=275,
+    old_tensor_tflops=275,
+    memory_latency=750,
+    l2_latency=260,
+    l2_bytes=40 * _MIB,
+    l1_bytes=192 * _KIB,
+    fp32_lanes=64,
+    fp64_lanes=32,
+)
+_H100 = Hardware(
+    start_us=3.5,
+    memory_tb_per_s=3.05,
+    l2_tb_per_s=10,
+    tensor_tflops=790,
+    old_tensor_tflops=600,
+    memory_latency=1000,
+    l2_latency=340,
+    l2_bytes=50 * _MIB,
+    l1_bytes=256 * _KIB,
+    fp32_lanes=128,
+    fp64_lanes=64,
+)
+_B200 = replace(
+    _H100,
+    start_us=6.5,
+    memory_tb_per_s=6.9,
+    l2_tb_per_s=17,
+    tensor_tflops=1650,
+    memory_latency=1200,
+    l2_latency=400,
+    l2_bytes=126 * _MIB,
+)
+_BY_DRIVERS_NAME = {
+    "NVIDIA A100-SXM4-80GB": _A100,
+    "NVIDIA H100 80GB HBM3": _H100,
+    "NVIDIA H200": replace(_H100, memory_tb_per_s=4.3),
+    "NVIDIA B200": _B200,
 }
 
 
 def hardware_of(platform: Platform) -> Hardware:
     """Raises Unsupported for a GPU whose rates are not known."""
-    card = gpus.card(platform)
-    if card.name in _RATES:
-        return Hardware(platform, card.clock_mhz, *_RATES[card.name])
+    if (known := _BY_DRIVERS_NAME.get(gpus.card(platform).name)) is not None:
+        return replace(known, platform=platform)
     raise Unsupported(
         f"there is no estimate for the {platform.name}, since there are no recorded times to hold "
         "one to; there is for the A100, H100, H200 and B200"

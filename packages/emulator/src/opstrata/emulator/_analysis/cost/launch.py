@@ -37,7 +37,7 @@ class BuiltKernel:
 
     def __init__(self, kernel: Kernel, binary: Binary) -> None:
         self.kernel, self.binary = kernel, binary
-        self.surveyor = Surveyor(kernel)
+        self.surveyor, self.path_surveyor = Surveyor(kernel), Surveyor(kernel, notes_accesses=False)
         listing = parse_listing(binary.listing)
         self.instructions = listing.instructions
         self.correspondence = Correspondence(
@@ -105,7 +105,7 @@ class _Launch:
 def estimate_launch(
     built: BuiltKernel, sample: Sample, traffic: Sequence[AccessTraffic], hardware: Hardware
 ) -> Step:
-    blocks = [sample.mean(count) for count in sample.spread.blocks]
+    blocks = sample.blocks
     executions = built.correspondence.executions(blocks)
     flops = _flops(built, blocks)
     launch = _launch(built, sample, traffic, hardware, executions, flops)
@@ -192,8 +192,8 @@ def _without_spills(instructions: Sequence[Instruction], executions: list[float]
 
 
 def _heaviest(built: BuiltKernel, sample: Sample) -> float:
-    heaviest = max(sample.leading.heaviest_program, sample.spread.heaviest_program)
-    return max(heaviest / built.surveyor.mean_lanes(sample.spread), 1.0)
+    heaviest = max(sample.leading.heaviest_program, sample.paths.heaviest_program)
+    return max(heaviest / built.surveyor.mean_lanes(sample.paths), 1.0)
 
 
 def _flops(built: BuiltKernel, blocks: Sequence[float]) -> float:
@@ -228,7 +228,7 @@ def _atomic_cycles(traffic: Sequence[AccessTraffic]) -> float:
     for each in traffic:
         if each.access.effect == Effect.ATOMIC and each.touched:
             side_by_side = min(max(each.distinct / SECTOR, 1), _SLICES_OF_L2)
-            cycles += each.touched / SECTOR * _CYCLES_FOR_AN_ATOMIC / side_by_side
+            cycles += each.requests * _CYCLES_FOR_AN_ATOMIC / side_by_side
     return cycles
 
 

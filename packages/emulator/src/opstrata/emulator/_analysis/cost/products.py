@@ -29,6 +29,8 @@ class Product(NamedTuple):
 
 def _flops_per_us(operand: Tensor, hardware: Hardware, allows_tf32: bool) -> tuple[float, Bound]:
     peak_of_lane = 2 * hardware.multiprocessors * hardware.clock_mhz
+    if operand.is_complex():  # Each product of two is four of reals.
+        return hardware.fp32_lanes * peak_of_lane * _FMA_SHARE / 4, Bound.ISSUE
     if operand.dtype == torch.float64:
         return 2 * hardware.fp64_lanes * peak_of_lane, Bound.TENSOR_CORES
     if operand.dtype == torch.float32 and not allows_tf32:
@@ -75,17 +77,18 @@ def _attention(products: int, tokens_axis: int) -> Callable[..., Product]:
 
 
 def _convolution(arguments: Arguments, hardware: Hardware) -> Product:
-    """Padding is left out. Backward has a product for the input and one for the weight."""
+    """Backward has a product for the input and one for the weight."""
     source, weight = arguments["input"], arguments["weight"]
-    places = source.numel() / source.shape[1]
-    if not arguments["transposed"]:
-        places /= math.prod(arguments["stride"])
+    narrow = (
+        source if arguments["transposed"] else arguments.get("grad_output", arguments["result"])
+    )
+    places = narrow.numel() / narrow.shape[1]
     flops = 2 * places * weight.numel() * sum(arguments.get("output_mask", [True])[:2])
     rate, bound = _flops_per_us(source, hardware, allows_tf32=True)
     return Product(flops, flops / (rate * _TILES[64, 64]), bound)
 
 
-# By an op's family. Each takes its arguments by name.
+# By an op's family. Each takes its arguments by name, and its first `result`.
 FAMILIES: dict[str, Callable[[Arguments, Hardware], Product]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "addmm_activation"), _matmul),
     **dict.fromkeys(("scaled_mm", "scaled_mm_v2", "int_mm"), _matmul),

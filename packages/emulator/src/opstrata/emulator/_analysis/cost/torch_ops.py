@@ -1,5 +1,6 @@
 """Estimate one of torch's ops, by how its CUDA kernel is known to go about the work."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ _ISSUED_LANES = 128 * ISSUE_SHARE  # By one multiprocessor in a cycle.
 # Instructions for each element: of a plain op, of a random number, of a softmax, and of sorting
 # by four bits of a key.
 _PLAIN, _RANDOM, _SOFTMAX, _SORTING = 8, 60, 30, 100
+_TENSORS_IN_A_LAUNCH = 64  # Of a `_foreach_` op, as many as its arguments have room for.
 _ROW_SORTED_ON_CHIP = 4096  # In elements.
 _ROW_KEPT_ON_CHIP = 48 * 2**10  # In bytes, by a softmax.
 
@@ -62,6 +64,7 @@ class _Needs:
         again: Bytes that it moves through memory besides.
         through_l2: Bytes that it moves through L2 besides.
         instructions: For each element.
+        threads: The most that it can keep busy.
     """
 
     reads: dict[int, float]
@@ -71,6 +74,7 @@ class _Needs:
     again: float = 0.0
     through_l2: float = 0.0
     instructions: float = _PLAIN
+    threads: float = math.inf
     launches: int = 1
     product: products.Product | None = None
     doubts: list[str] = field(default_factory=list)
@@ -83,17 +87,19 @@ class _Needs:
 def estimate_op(call: OpCall, hardware: Hardware, left_in_l2: Callable[[int], float]) -> Step:
     """`left_in_l2` gives the share of the tensor at an address that earlier steps have left."""
     needs = _Needs(
-        {tensor.data_ptr(): bytes_touched(tensor) for tensor in call.reads},
+        # Of views that start together, the largest has the last word.
+        {each.data_ptr(): bytes_touched(each) for each in sorted(call.reads, key=bytes_touched)},
         sum(map(bytes_touched, call.writes)),
         max(tensor.numel() for tensor in (*call.reads, *call.writes)),
     )
     _adjustment_for(call)(needs, call, hardware)
     missed = sum(size * (1 - left_in_l2(address)) for address, size in needs.reads.items())
     moved = missed + needs.written + needs.again
-    threads = hardware.multiprocessors * THREADS_RESIDENT
+    threads = min(hardware.multiprocessors * THREADS_RESIDENT, needs.threads)
+    busy = min(hardware.multiprocessors, math.ceil(threads / THREADS_RESIDENT))
     trips = math.ceil((needs.read + needs.again) / (threads * needs.in_flight))
     latency = hardware.latency((missed + needs.again) / max(needs.read + needs.again, 1))
-    issue = needs.elements * needs.instructions / (hardware.multiprocessors * _ISSUED_LANES)
+    issue = needs.elements * needs.instructions / (busy * _ISSUED_LANES)
     limits = {
         Bound.MEMORY: hardware.memory_us(moved),
         Bound.L2: hardware.l2_us(needs.read + needs.written + needs.again + needs.through_l2),
@@ -102,15 +108,32 @@ def estimate_op(call: OpCall, hardware: Hardware, left_in_l2: Callable[[int], fl
     }
     if needs.product is not None:
         limits[needs.product.bound] = needs.product.us
-    launches = needs.launches * LAUNCH_US
+    bound, launches = max(limits, key=limits.__getitem__), needs.launches * LAUNCH_US
+    if busy < hardware.multiprocessors / 2 and bound in (Bound.LATENCY, Bound.ISSUE):
+        bound = Bound.FEW_PROGRAMS
     return Step(
         call.op.name().partition(".")[0],
         launches + overlapped(*limits.values()),
-        max(limits, key=limits.__getitem__),
+        bound,
         round(moved),
         0 if needs.product is None else round(needs.product.flops),
-        {bound: us for bound, us in limits.items() if us} | {Bound.LAUNCH: launches},
+        {each: us for each, us in limits.items() if us} | {Bound.LAUNCH: launches},
         doubts=tuple(needs.doubts),
+    )
+
+
+def joined_foreach(name: str, steps: list[Step]) -> Step:
+    """From the steps of a `_foreach_` op's tensors, each by itself."""
+    shared = Bound.MEMORY, Bound.L2, Bound.ISSUE
+    limits = {bound: sum(step.limits.get(bound, 0.0) for step in steps) for bound in shared}
+    launches = math.ceil(len(steps) / _TENSORS_IN_A_LAUNCH) * LAUNCH_US
+    return Step(
+        name,
+        launches + overlapped(*limits.values()),
+        max(limits, key=limits.__getitem__),
+        sum(step.bytes for step in steps),
+        limits=limits | {Bound.LAUNCH: launches},
+        doubts=tuple(dict.fromkeys(doubt for step in steps for doubt in step.doubts)),
     )
 
 
@@ -134,8 +157,6 @@ def _elementwise(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
     """Unless all its tensors are dense and alike, each thread takes one element at a time."""
     if torch.Tag.nondeterministic_seeded in call.op.tags:
         needs.instructions = _RANDOM
-    if not call.writes:
-        return
     result = call.writes[0]
     per_element = needs.read / result.numel()
     needs.in_flight = max(per_element * _VECTOR / result.itemsize, _VECTOR)
@@ -182,7 +203,8 @@ def _softmax(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
         again = rows.nbytes * (1 if "backward" in call.family else 2)
         kept = hardware.kept_in_l2(2 * hardware.multiprocessors * row)
         needs.again, needs.through_l2 = again * (1 - kept), again * kept
-        needs.in_flight = _VECTOR / 2  # Its 1,024 threads leave no room for another block.
+        # A row has a multiprocessor to itself, and half of the threads that would fit there.
+        needs.in_flight, needs.threads = _VECTOR / 2, rows.nbytes / row * THREADS_RESIDENT
 
 
 def _gather(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
@@ -196,14 +218,32 @@ def _gather(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
 
 def _scatter(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
     """In place, it touches no more of its target than it is given values for."""
-    target, *others = call.reads
+    target = call.reads[0]
     if target.data_ptr() != call.writes[0].data_ptr():
         needs.launches = 2  # It copies the target first.
         return
-    needs.elements = max((each.numel() for each in others), default=1)
-    indices = [each.numel() for each in others if not each.is_floating_point()]
-    touched = max(needs.elements * target.itemsize, SECTOR * min(indices, default=1))
-    needs.written = needs.reads[target.data_ptr()] = min(needs.written, touched)
+    places, each = _places_written(call.arguments, target)
+    needs.elements = places * each
+    needs.written = min(needs.written, places * max(each * target.itemsize, SECTOR))
+    adds = call.arguments.get("accumulate") or call.family.endswith(("add", "reduce"))
+    needs.reads[target.data_ptr()] = needs.written if adds else 0
+
+
+def _places_written(arguments: Mapping[str, Any], target: Tensor) -> tuple[int, int]:
+    """How many its indices pick, and the elements at each. A mask is taken to pick them all."""
+    if "indices" not in arguments:
+        is_by_slice = arguments["index"].dim() < target.dim() and "dim" in arguments
+        each = target.numel() // target.shape[arguments["dim"]] if is_by_slice else 1
+        return arguments["index"].numel(), each
+    axis, each, shapes = 0, target.numel(), []
+    for index in arguments["indices"]:
+        is_mask = index is not None and index.itemsize == 1
+        if index is not None:
+            each //= index.numel() if is_mask else target.shape[axis]
+            shapes.append((index.numel(),) if is_mask else index.shape)
+        axis += index.dim() if is_mask else 1
+    sizes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return math.prod(map(max, sizes)), each
 
 
 def _sort(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
@@ -226,11 +266,17 @@ def _top_k(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
 
 
 def _scan(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
-    needs.in_flight = call.reads[0].itemsize
+    """Along any axis but the last, one thread goes through each column."""
+    source, axis = call.reads[0], call.arguments.get("dim")
+    needs.in_flight = source.itemsize
+    if axis is not None and source.dim() and math.prod(source.shape[axis:][1:]) > 1:
+        needs.threads = source.numel() / source.shape[axis]
 
 
 def _product(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
-    needs.product = products.FAMILIES[call.family](call.arguments, hardware)
+    needs.product = products.FAMILIES[call.family](
+        {**call.arguments, "result": call.writes[0]}, hardware
+    )
     needs.in_flight, needs.instructions = 4 * _VECTOR, 0
 
 
@@ -241,7 +287,7 @@ def _unknown(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
 _Adjustment = Callable[[_Needs, OpCall, Hardware], None]
 _FAMILIES: dict[_Adjustment, str] = {
     _elementwise: """copy fill zero arange linspace masked_fill where triu tril flip roll eye
-        native_dropout native_dropout_backward""",
+        native_dropout native_dropout_backward floor_divide""",
     _one_pass: """sum mean amax amin max min aminmax argmax argmin any all prod var std var_mean
         std_mean norm linalg_vector_norm count_nonzero nonzero equal cat bincount histc
         native_layer_norm fused_rms_norm searchsorted bucketize mv addmv dot repeat_interleave""",
@@ -261,11 +307,15 @@ _ELEMENTWISE_TAGS = (torch.Tag.pointwise, torch.Tag.nondeterministic_seeded)
 
 
 def _adjustment_for(call: OpCall) -> _Adjustment:
-    if call.family in _ADJUSTMENTS and (call.reads or _ADJUSTMENTS[call.family] is _elementwise):
+    if not call.reads:  # It only fills its result.
+        return _elementwise
+    if not call.writes:  # It tells the host a number, or finds nothing.
+        return _one_pass
+    if call.family in _ADJUSTMENTS:
         return _ADJUSTMENTS[call.family]
     if any(tag in call.op.tags for tag in _ELEMENTWISE_TAGS):
         return _elementwise
-    is_alike = all(tensor.shape == call.writes[0].shape for tensor in call.reads if call.writes)
+    is_alike = all(tensor.shape == call.writes[0].shape for tensor in call.reads)
     if call.family.endswith("_backward") and is_alike:  # As those of activations are.
         return _elementwise
     return _unknown

@@ -7,8 +7,10 @@ from opstrata.emulator._analysis.cost.hardware import SECTOR, Hardware
 from opstrata.emulator._engine.address_space import View
 from opstrata.emulator._engine.survey import AccessCounts, Census, distance_in
 from opstrata.emulator._lowering.program import Effect, Instruction
+from opstrata.emulator._lowering.survey import Survey
 
 _EVICT_FIRST = "2"  # In Triton's EvictionPolicy.
+_CACHE_LINE = 128
 _ROUNDS = 6  # What misses decides how long L2 keeps data, and that decides what misses.
 
 
@@ -17,17 +19,20 @@ class Sample:
     """Some programs of a launch of `programs`, of which the GPU runs `concurrent` at a time.
 
     `leading` is of those that start first, which shows what they share. `spread` is of some from
-    all over the grid, which shows what a mean one does. If the whole grid ran, the two are one.
+    all over the grid, which shows what an access touches. `paths` counts only blocks, and so is as
+    a rule of the whole grid. If all the programs could be surveyed in full, the three are one.
     """
 
     programs: int
     concurrent: int
     leading: Census
     spread: Census
+    paths: Census
 
-    def mean(self, count: float) -> float:
-        """One of the counts of `spread`, for each program."""
-        return count / self.spread.programs
+    @property
+    def blocks(self) -> list[float]:
+        """How often each runs in a mean program."""
+        return [count / self.paths.programs for count in self.paths.blocks]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class AccessTraffic:
         through_l2: What L1 does not serve.
         through_memory: What L2 does not serve either.
         cache_lines: How many it touches, which L1 looks up one at a time.
+        requests: How many L2 works through, if it is an atomic.
     """
 
     access: Instruction
@@ -53,20 +59,23 @@ class AccessTraffic:
     through_l2: float
     through_memory: float
     cache_lines: float
+    requests: float
 
 
 def traffic_of(
-    accesses: Sequence[Instruction],
+    survey: Survey,
     sample: Sample,
     views: Sequence[View],
     hardware: Hardware,
     left_in_l2: Callable[[int], float],
 ) -> list[AccessTraffic]:
     """`left_in_l2` gives the share of the tensor at an address that earlier steps have left."""
-    counter = _Counter(accesses, sample, views, hardware, left_in_l2)
+    counter = _Counter(survey.accesses, sample, views, hardware, left_in_l2)
+    block_of = {each: n for n, block in enumerate(survey.blocks) for each in block.instructions}
+    blocks = [block_of[access] for access in survey.accesses]
     missed = 1.0
     for _ in range(_ROUNDS):
-        found = [counter.traffic(number, missed) for number in range(len(accesses))]
+        found = [counter.traffic(number, block, missed) for number, block in enumerate(blocks)]
         touched = sum(each.touched for each in found)
         kept = sum(each.through_memory for each in found if not _is_streamed(each.access))
         missed = (missed + kept / max(touched, 1)) / 2
@@ -89,45 +98,50 @@ class _Counter:
     hardware: Hardware
     left_in_l2: Callable[[int], float]
 
-    def traffic(self, number: int, missed: float) -> AccessTraffic:
+    def traffic(self, number: int, block: int, missed: float) -> AccessTraffic:
         """`missed` is the share of all the launch's sectors that come into L2 to stay."""
         access, sample = self.accesses[number], self.sample
-        counts, reuse = sample.spread.accesses[number], sample.leading.accesses[number]
+        runs = sample.programs * sample.paths.blocks[block] / sample.paths.programs
+        seen = sample.spread if sample.spread.blocks[block] else sample.leading
+        if not seen.blocks[block]:  # It is rare, so its lanes are taken to be all on and in a row.
+            size = runs * access.registers[0].lanes * access.width
+            return AccessTraffic(access, None, *[size] * 5, size / _CACHE_LINE, size / SECTOR)
+        counts, reuse = seen.accesses[number], sample.leading.accesses[number]
+        if not counts.sectors:
+            return AccessTraffic(access, None, *[0] * 7)
         if not reuse.sectors:
             reuse = counts
-        if not counts.sectors:  # It is so rare that only the leading programs came to it.
-            counts, scale = reuse, 1.0
-        else:
-            scale = sample.mean(sample.programs)
-        if not counts.sectors:
-            return AccessTraffic(access, None, 0, 0, 0, 0, 0, 0)
+        scale = runs / seen.blocks[block]
         view = self.views[reuse.view] if reuse.view >= 0 else None
         touched = scale * counts.sectors * SECTOR
         per_sector = touched / reuse.sectors
-        distinct = through_memory = per_sector * reuse.first_touches
+        distinct = first = per_sector * reuse.first_touches
+        again = per_sector * self._evicted(reuse, missed)
         through_l2 = touched - per_sector * reuse.from_l1
         if view is not None:
             size = view.tensor.span + SECTOR
-            distinct = min(distinct, size)
-            if self._stays_in_l2(size, through_memory):
-                through_memory = distinct
+            # Scaled up, the leading programs may come to more than the tensor has. Then the grid
+            # goes over it several times, for nothing if it is small or if those run side by side.
+            distinct, passes = min(first, size), max(first / size, 1)
+            if sample.programs / passes <= sample.concurrent:
+                first, again = distinct, again / passes
+            elif size <= self.hardware.l2_bytes / 2:
+                first = distinct
             if access.effect == Effect.LOAD:
-                through_memory -= distinct * self.left_in_l2(view.address)
+                first -= distinct * self.left_in_l2(view.address)
                 if size <= self.hardware.l1_bytes / 4:  # Each multiprocessor keeps its own copy.
                     through_l2 = min(through_l2, size * self.hardware.multiprocessors)
-        through_memory += per_sector * self._evicted(reuse, missed)
-        if access.effect == Effect.ATOMIC:
-            through_memory *= 2
-        asked, cache_lines = scale * counts.bytes, scale * counts.cache_lines
         return AccessTraffic(
-            access, view, asked, touched, distinct, through_l2, through_memory, cache_lines
+            access,
+            view,
+            asked=scale * counts.bytes,
+            touched=touched,
+            distinct=distinct,
+            through_l2=through_l2,
+            through_memory=(first + again) * (2 if access.effect == Effect.ATOMIC else 1),
+            cache_lines=scale * counts.cache_lines,
+            requests=scale * counts.requests,
         )
-
-    def _stays_in_l2(self, size: int, first_touched: float) -> bool:
-        """Scaled up, the leading programs may come to more than the tensor has. Then the grid goes
-        over it several times, for nothing if it is small or if those passes run side by side."""
-        programs_in_a_pass = self.sample.programs * size / max(first_touched, 1)
-        return size <= self.hardware.l2_bytes / 2 or programs_in_a_pass <= self.sample.concurrent
 
     def _evicted(self, counts: AccessCounts, missed: float) -> float:
         """How many of the sectors that were touched before have left L2 since."""

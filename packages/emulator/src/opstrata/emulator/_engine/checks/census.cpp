@@ -46,6 +46,7 @@ class SectorCounter {
         reach_of_l1_(program.launch.settings.survey.sectors_in_l1) {}
 
   void touch(Pointer pointer, Index bytes) {
+    counts_.requests += ((bytes - 1) >> kSectorShift) + 1;
     if (pointer == std::exchange(previous_, pointer)) return;
     const View* view = memory_.view_of(pointer);
     const Address begin = address_of(pointer), end = begin + bytes;
@@ -57,6 +58,8 @@ class SectorCounter {
       sectors_ += count;
       return;
     }
+    const auto holds = [&](const Extent& own) { return begin >= own.begin && end <= own.end; };
+    counts_.strays += writes_ && std::ranges::none_of(view->extents, holds);
     counts_.view = view->number;
     Allocation& allocation = *view->allocation;
     const Index base = allocation.begin >> kSectorShift;

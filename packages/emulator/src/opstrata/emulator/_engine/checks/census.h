@@ -11,7 +11,7 @@ constexpr Index kDistances = 64;
 // Mirrored by `AccessCounts` in survey.py, which explains the fields.
 struct AccessCounts {
   Index view = -1;
-  Index bytes, sectors, cache_lines, strays;
+  Index bytes, sectors, cache_lines, requests, strays;
   Index first_touches, from_l1;
   Index distances[kDistances];
 };

@@ -31,14 +31,13 @@ inline bool is_worth_computing(const c10::FunctionSchema& schema, const Rule& ru
   return elements <= (gives_integers ? kMostIntegersComputed : kMostFloatsComputed);
 }
 
-// Random bits that are finite in every float type, and in bfloat16 and float32 of a modest size.
+// Random bits that are finite in every float type, and in bfloat16 and float32 between 0 and 1.
 inline const std::vector<std::uint16_t>& noise() {
   static const std::vector<std::uint16_t> made = [] {
     std::vector<std::uint16_t> halves(pages::kLeastMapped / 2);
     std::minstd_rand random;
     for (std::uint16_t& half : halves) {
-      const std::uint32_t bits = random() >> 4;
-      half = (0x3E00 + bits % 0x200) | (bits & 0x8000);
+      half = 0x3B80 + (random() >> 4) % 0x400;
       if ((half & 0x7F) == 0x7F) --half;
     }
     return halves;
@@ -64,8 +63,8 @@ inline void make_up_values(const Tensor& fresh) {
     std::memcpy(begin + at, noise().data(), std::min(pages::kLeastMapped, size - at));
 }
 
-// See `_hear_of_op` in events.py.
-inline void tell_of_op(const c10::OperatorHandle& op, const Stack& arguments, const Stack& results,
+// Gives whether any of the op's inputs were made up. See `_hear_of_op` in estimating.py.
+inline bool tell_of_op(const c10::OperatorHandle& op, const Stack& arguments, const Stack& results,
                        bool is_computed, bool waits) {
   static const auto hear =
       c10::Dispatcher::singleton().findSchemaOrThrow("_emulator::hear_of_op", "");
@@ -78,6 +77,7 @@ inline void tell_of_op(const c10::OperatorHandle& op, const Stack& arguments, co
               listed(arguments),  listed(results),
               is_computed,        waits};
   hear.callBoxedForDispatchKey(kBodyKey, stack);
+  return stack[0].toBool();
 }
 
 }  // namespace emulator

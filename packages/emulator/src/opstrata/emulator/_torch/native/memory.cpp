@@ -301,6 +301,19 @@ EXPORTED bool find_block(const void* address, BlockFacts* facts) {
   return true;
 }
 
+EXPORTED Index latest_serial() {
+  const std::lock_guard held(lock);
+  return tables.serials;
+}
+
+// It then holds what new memory does.
+EXPORTED void poison_block(const void* address) {
+  const BlockRef block = block_at(address);
+  if (!block || block->device == kPinned) return;
+  pages::poison(block->begin, block->size);
+  block->is_poisoned = true;
+}
+
 EXPORTED void mark_captured(const void* address) {
   if (const BlockRef block = block_at(address)) block->is_captured = true;
 }

@@ -126,8 +126,15 @@ class HostKernel final : public c10::OperatorKernel {
       is_computed = is_worth_computing(op.schema(), rule_, arguments, results);
     }
     if (is_computed) {
-      results = arguments;
-      run_in_order(op, results, waits);
+      try {
+        Stack computed = arguments;
+        run_in_order(op, computed, waits);
+        results = std::move(computed);
+      } catch (const c10::Error&) {
+        // An op may refuse values that were made up, as probabilities that do not sum to one.
+        if (!waits && tell_of_op(op, arguments, results, false, waits)) return results;
+        throw;
+      }
     }
     tell_of_op(op, arguments, results, is_computed, waits);
     return results;
@@ -149,6 +156,14 @@ void run_directly(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor* first = first_tensor(torch::jit::last(*stack, op.schema().arguments().size()));
   const OnDevice on_device(first && first->is_cuda() ? first->get_device() : thread.device);
   call_on_cpu(op, *stack);
+}
+
+// A `_foreach_` op runs here as one op for each tensor, and on a GPU as one kernel for many.
+void run_foreach(const c10::OperatorHandle& op, Stack* stack) {
+  if (!settings.is_estimating) return run_directly(op, stack);
+  tell("foreach begins");
+  run_directly(op, stack);
+  tell("foreach ends", 0, op.schema().name());
 }
 
 void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*) {
@@ -233,6 +248,7 @@ bool makes_a_view(const c10::FunctionSchema& schema) {
 c10::KernelFunction kernel_named(const std::string& name, Rule rule) {
   using Kernel = c10::KernelFunction;
   if (name == "direct") return Kernel::makeFromBoxedFunction<run_directly>();
+  if (name == "foreach") return Kernel::makeFromBoxedFunction<run_foreach>();
   if (name == "unsupported") return Kernel::makeFromBoxedFunction<refuse>();
   if (name == "allocate") return Kernel::makeFromBoxedFunction<allocate>();
   if (name == "drop_storage") return Kernel::makeFromBoxedFunction<drop_storage>();

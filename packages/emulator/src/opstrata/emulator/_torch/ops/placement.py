@@ -1,5 +1,7 @@
 """The ops that make, view or move memory, and those that take tensors from the host."""
 
+import torch
+
 from opstrata.emulator._torch.ops.rules import give_trait, use_kernel
 
 use_kernel("allocate", "empty.memory_format empty_strided.default")
@@ -16,6 +18,7 @@ use_kernel(
     "host", "copy_.default convolution.default _convolution.default convolution_backward.default"
 )
 use_kernel("host", "ldexp.Tensor ldexp.out ldexp_.default")
+use_kernel("foreach", " ".join(name for name in dir(torch) if name.startswith("_foreach_")))
 
 give_trait("copy", "copy_.default")
 give_trait("fill", "fill_.Scalar zero_")

@@ -12,9 +12,17 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The native kernels, in operators.cpp. "host" runs the CPU's kernel on aliases of the tensors, and
-# "direct" runs it on the tensors themselves, which suits one that touches no element.
+# "direct" runs it on the tensors themselves, which suits one that touches no element. "foreach"
+# does so too, and makes one step of an estimate out of the ops that this calls.
 Kernel = Literal[
-    "host", "direct", "unsupported", "allocate", "drop_storage", "record_stream", "choose_attention"
+    "host",
+    "direct",
+    "foreach",
+    "unsupported",
+    "allocate",
+    "drop_storage",
+    "record_stream",
+    "choose_attention",
 ]
 Trait = Literal[
     "copy",  # It copies between devices.
