@@ -82,6 +82,13 @@ def traffic_of(
     return found
 
 
+def _in_a_row(access: Instruction, size: float) -> AccessTraffic:
+    """So many bytes with no gaps, none of which any cache has."""
+    return AccessTraffic(
+        access, None, size, size, size, size, size, size / _CACHE_LINE, size / SECTOR
+    )
+
+
 def _is_streamed(access: Instruction) -> bool:
     """Whether it tells L2 to drop its data first, so that they push nothing else out."""
     attributes = access.operation.attributes
@@ -104,11 +111,10 @@ class _Counter:
         runs = sample.programs * sample.paths.blocks[block] / sample.paths.programs
         seen = sample.spread if sample.spread.blocks[block] else sample.leading
         if not seen.blocks[block]:  # It is rare, so its lanes are taken to be all on and in a row.
-            size = runs * access.registers[0].lanes * access.width
-            return AccessTraffic(access, None, *[size] * 5, size / _CACHE_LINE, size / SECTOR)
+            return _in_a_row(access, runs * access.registers[0].lanes * access.width)
         counts, reuse = seen.accesses[number], sample.leading.accesses[number]
         if not counts.sectors:
-            return AccessTraffic(access, None, *[0] * 7)
+            return _in_a_row(access, 0)
         if not reuse.sectors:
             reuse = counts
         scale = runs / seen.blocks[block]
