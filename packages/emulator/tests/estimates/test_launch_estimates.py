@@ -1,6 +1,8 @@
 """Estimates of Triton launches. What is expected comes from counting, and from the data sheets."""
 
 import inspect
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -226,6 +228,16 @@ def test_a_loop_of_arithmetic_is_bound_by_issue_and_grows_with_its_turns(gpu):
     assert long.us / short.us == pytest.approx(9.5, rel=0.1)
     special_functions_us = 1001 * len(x) / (132 * 16 * 1980)  # 16 lanes on each multiprocessor.
     assert 1 <= long.us / special_functions_us < 2
+
+
+def test_a_copy_of_a_kernels_file_has_the_same_estimate_from_the_cached_build(gpu, tmp_path):
+    (tmp_path / "copied.py").write_text(Path(__file__).read_text())
+    copied, x = runpy.run_path(str(tmp_path / "copied.py"), run_name=__name__), empty(2**22)
+    costs = [
+        gpu.estimate(lambda: kernel[(len(x) // BLOCK,)](x, 101, BLOCK))  # noqa: B023
+        for kernel in (arithmetic_kernel, copied["arithmetic_kernel"])
+    ]
+    assert (costs[1].us, costs[1].doubts) == (costs[0].us, ())
 
 
 @pytest.mark.exhaustive

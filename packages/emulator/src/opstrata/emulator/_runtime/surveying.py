@@ -113,6 +113,10 @@ class SurveyedLaunch:
             loop.repeat.loop and loop.repeat.loop.polls for loop in self._built.kernel.program.loops
         ):
             doubts.append("if its programs wait for each other, as for a lock, that is left out")
+        if not self._built.correspondence.has_lines:
+            doubts.append(
+                "it was built with no line numbers, so its loops' instructions are left out"
+            )
         if not sample.leading.is_finished:
             doubts.append("a program did not end, so it takes longer than this")
         return tuple(doubts)

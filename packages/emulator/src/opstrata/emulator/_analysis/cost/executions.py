@@ -4,11 +4,13 @@ The compiler unrolls, pipelines and hoists, so the two do not correspond one to 
 the machine code is matched to the IR's loop with whose source lines it has most in common.
 """
 
+import functools
 import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from opstrata.emulator._analysis.cost.sass import Instruction, Listing
 from opstrata.emulator._ir.locations import Locations, SourceLine
@@ -38,12 +40,15 @@ class Correspondence:
     """Between one kernel's machine code and its IR."""
 
     def __init__(self, listing: Listing, survey: Survey, locations: Locations, threads: int):
-        self._listing, self._survey, self._threads = listing, survey, threads
+        self._survey, self._threads = survey, threads
         self._blocks_of_line: dict[SourceLine, set[int]] = defaultdict(set)
         for number, block in enumerate(survey.blocks):
             for location in {each.operation.location for each in block.instructions}:
-                for line in locations.users_lines(location):
+                for line in _wherever_saved(tuple(locations.users_lines(location))):
                     self._blocks_of_line[line].add(number)
+        placed = [each._replace(lines=_wherever_saved(each.lines)) for each in listing.instructions]
+        self._listing = Listing(placed, listing.branches)
+        self.has_lines = any(line in self._blocks_of_line for each in placed for line in each.lines)
         self._loops, spare_loops = self._matched_loops()
         rare = self._rare_paths(spare_loops)
         self._stretches = [
@@ -164,6 +169,15 @@ class Correspondence:
         """Whether it comes after the loop, and a branch there may pass over it."""
         branches = self._listing.branches.items()
         return any(loop.places.stop <= at < places.start < to for at, to in branches)
+
+
+@functools.lru_cache(maxsize=4096)
+def _wherever_saved(lines: tuple[SourceLine, ...]) -> tuple[SourceLine, ...]:
+    """Triton's cache may give the build of a copy of the kernel's file, whose line comes last."""
+    return tuple(
+        SourceLine("" if each.file == lines[-1].file else Path(each.file).name, each.line)
+        for each in lines
+    )
 
 
 def _is_global_access(instruction: Instruction) -> bool:
