@@ -26,8 +26,8 @@ NOT_STREAMING = ("count_kernel", "prompt_kernel", "output_kernel", "join_kernel"
 NOT_STREAMING += ("group_kernel", "route_kernel", "weighted_sum_kernel", "sum_splits_kernel")
 WIDEST_SOFTMAX_ON_CHIP = 49152
 # Bytes moved over the minimum, for the ops that are held to more than 1.05 or to nothing.
-MOST_TRAFFIC = {"paged_attention": 1.6}
-UNCOUNTED = ("scaled_mm", "varlen_attention", "fused_moe", "sample")
+MOST_TRAFFIC = {"paged_attention": 1.6, "varlen_attention": 2, "sample": 4}
+UNCOUNTED = ("scaled_mm", "fused_moe")
 
 every_op = pytest.mark.parametrize("name", OPS)
 every_target = pytest.mark.parametrize("target", TENSOR_CORES)

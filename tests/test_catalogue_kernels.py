@@ -121,7 +121,7 @@ def test_sample_takes_the_references_token_among_ties_and_odd_settings(dtype, de
 
 def periodic(logits):
     """The kernel's even subset sees only low logits, and so guesses wrongly."""
-    return logits - 30 * (torch.arange(logits.shape[1]) % 5 == 0)
+    return logits - 30 * (torch.arange(logits.shape[1]) // 8 % 5 == 0)
 
 
 @pytest.mark.sampled(3)

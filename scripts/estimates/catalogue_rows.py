@@ -46,11 +46,13 @@ CASES: dict[str, list[tuple[tuple[int, ...], dict[str, int]]]] = {
 NEED_FP8 = ("quantize_fp8", "write_fp8_kv_cache", "scaled_mm")
 
 
-def made_cheaply(gpu: EmulatedGpu, make: Callable[[], Any]) -> Any:
-    """Inside an estimate large tensors of floats are noise, and cost neither time nor memory."""
-    made = []
-    gpu.estimate(lambda: made.append(make()))
-    return made[0]
+def made(gpu: EmulatedGpu, name: str, make: Callable[[], Any]) -> Any:
+    """Inside an estimate large tensors of floats cost nothing. Only sampling needs their values."""
+    if name == "sample":
+        return make()
+    results = []
+    gpu.estimate(lambda: results.append(make()))
+    return results[0]
 
 
 def copy_of(size: int) -> Callable[[], object]:
@@ -60,7 +62,7 @@ def copy_of(size: int) -> Callable[[], object]:
 
 def estimate_peer(gpu: EmulatedGpu, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Only its Triton kernels count, and a copy in place of each CUDA kernel that it needs."""
-    cost = gpu.estimate(made_cheaply(gpu, lambda: getattr(peers, name)(**arguments)))
+    cost = gpu.estimate(made(gpu, name, lambda: getattr(peers, name)(**arguments)))
     us = sum(step.us for step in cost.steps if step.lines)
     if name == "fused_moe":
         copies = list(map(copy_of, peers.cuda_bytes_of_fused_moe(**arguments)))
@@ -71,11 +73,9 @@ def estimate_peer(gpu: EmulatedGpu, name: str, arguments: dict[str, Any]) -> dic
 def estimate_case(gpu: EmulatedGpu, name: str, shape: dict[str, int]) -> dict[str, Any]:
     op = getattr(kernels, name)
     inputs = get_input_generator("opstrata", name, torch.bfloat16, {}, device="cuda")
-    arguments = made_cheaply(gpu, lambda: inputs.generate(**shape))
+    arguments = made(gpu, name, lambda: inputs.generate(**shape))
     if name == "gelu_and_mul":
         arguments["approximate"] = "tanh"  # Liger has only that form.
-    if name == "sample":  # Its work depends on the values, so they are real.
-        arguments = inputs.generate(**shape)
     least = inputs.cost(op.bind(**arguments)).bytes
     with op.use("triton"):
         own = gpu.estimate(lambda: op(**arguments))

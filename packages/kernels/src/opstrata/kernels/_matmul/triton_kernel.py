@@ -26,7 +26,7 @@ _SUM_BLOCK = 1024
 
 
 class _Tile(NamedTuple):
-    """Its columns lie within one block of `b`'s scales, so they are at most 128."""
+    """With blockwise scales its columns lie within one block, and so are at most 128."""
 
     rows: int
     columns: int
@@ -45,7 +45,7 @@ _DECODE = Table(
 _SQUARE, _DEEP, _ON_AMD = _Tile(128, 128, 8, 3), _Tile(128, 128, 8, 4), _Tile(128, 128, 8, 2)
 # Only where the sum stays in tensor memory, with no scale inside the loop, is there room for more.
 _PREFILL = {
-    False: Table("scaled_mm.prefill", _SQUARE, h100=_DEEP, b200=_Tile(256, 128, 8, 4), amd=_ON_AMD),
+    False: Table("scaled_mm.prefill", _SQUARE, h100=_DEEP, b200=_Tile(128, 256, 8, 4), amd=_ON_AMD),
     True: Table(
         "scaled_mm.blockwise", _SQUARE, [_Tile(64, 128, 4, 4)], h100=_DEEP, b200=_DEEP, amd=_ON_AMD
     ),

@@ -152,8 +152,9 @@ def _load(row, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _subset(row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """A block's worth of logits, spread evenly over the row."""
-    return _load_at(row, tl.arange(0, BLOCK) * tl.cdiv(VOCAB, BLOCK), VOCAB)
+    """A block's worth of logits, in runs of eight that are spread evenly over the row."""
+    lane = tl.arange(0, BLOCK)
+    return _load_at(row, lane // 8 * (8 * tl.cdiv(VOCAB, BLOCK)) + lane % 8, VOCAB)
 
 
 @triton.jit

@@ -42,7 +42,11 @@ class _Tile(NamedTuple):
 # By the query's element size and head size. A step of an fp8 cache is 16 bytes for each thread.
 _TILES = {
     (2, 64): Table(
-        "varlen_attention.64", _Tile(64, 64, 4, 5), [_Tile(128, 64, 8, 5)], amd=_Tile(64, 64, 4, 1)
+        "varlen_attention.64",
+        _Tile(64, 64, 4, 5),
+        [_Tile(128, 64, 8, 5)],
+        b200=_Tile(64, 32, 4, 5),
+        amd=_Tile(64, 64, 4, 1),
     ),
     (2, 128): Table(
         "varlen_attention.128",
