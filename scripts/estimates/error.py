@@ -24,7 +24,7 @@ from typing import Any
 import outside
 
 HERE = Path(__file__).resolve().parent
-# No constant was chosen, and no rule written, with a time of these in sight.
+# The model was built with no time of these in sight. docs/estimates.md has its first error on them.
 SET_ASIDE = {
     *("dyt", "fused_moe", "group_norm", "megatron_rms_norm"),
     *("poly_norm", "qwen2vl_mrope", "sparsemax"),
