@@ -64,7 +64,7 @@ def test_a_replay_hands_the_driver_the_same_bytes_on_each_stream(tmp_path):
     assert routing["options"]["bias"] is None
     assert route[:3] == ["logits", "result 0", "result 1"]
     attend, join = parameters_of(attention)
-    assert attend[5:7] == ["workspace 0", "workspace 1"]
+    assert attend[5:8] == ["result 0", "workspace 0", "workspace 1"]
     assert join[:3] == ["workspace 0", "workspace 1", "result 0"]
 
 

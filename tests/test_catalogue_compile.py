@@ -139,7 +139,7 @@ def binaries(name, arguments):
     return found
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled("softmax|rope|quantize")
 @every_op
 def test_a_new_token_count_does_not_recompile(name):
     shape = get_benchmark_shapes("opstrata", name)[0]

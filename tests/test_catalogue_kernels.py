@@ -183,7 +183,7 @@ class Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled("rms_norm|rope|write_kv|penalties")
 @pytest.mark.parametrize("name", OPS)
 def test_a_launcher_only_allocates_so_it_neither_copies_nor_waits_for_the_gpu(name):
     def strided(tensor):

@@ -101,6 +101,7 @@ def test_a_wrong_kernel_never_wins_even_if_it_is_right_on_the_timed_cases(cli, c
     assert "WRONG measured::buggy ignores_factor" in run.out
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_that_could_not_be_checked_never_wins(cli, clock):
     clock.times = lambda kernel, _: {"partly_emulated": 1, "reference": 5}[kernel]
     run = cli("tune measured::unchecked")
@@ -108,6 +109,7 @@ def test_a_kernel_that_could_not_be_checked_never_wins(cli, clock):
     assert "not checked: wide rows need a CUDA extension" in run.out
 
 
+@pytest.mark.exhaustive
 def test_a_case_in_which_nothing_could_be_timed_is_an_error(cli, clock):
     def times(contenders, *others):
         for contender in contenders:
@@ -164,7 +166,7 @@ set_standard_shapes("{name}", "scale", [dict(tokens=2, hidden=8)])
 """
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rows", [1, 777], ids=["on a hard input", "on the timed case"])
 def test_a_kernel_that_crashes_is_named_and_the_rest_go_on(cli, clock, rows):
     clock.times, name = lambda kernel, _: 1, f"crashes{rows}"
