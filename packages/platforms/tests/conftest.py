@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 
-from opstrata.platforms import _detect
+from opstrata.platforms._detection import detect
 
 
 def _forget():
-    for value in vars(_detect).values():
+    for value in vars(detect).values():
         if hasattr(value, "cache_clear"):
             value.cache_clear()
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from opstrata.platforms import _amd, get_platform
+from opstrata.platforms import get_platform
+from opstrata.platforms._detection import amd
 
 pytestmark = pytest.mark.usefixtures("unstartable")
 
@@ -18,7 +19,7 @@ def write(path, text):
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0.0")
-    monkeypatch.setattr(_amd, "_ROOT", tmp_path)
+    monkeypatch.setattr(amd, "_ROOT", tmp_path)
     return tmp_path
 
 
@@ -66,7 +67,7 @@ def test_rocm_presents_itself_as_cuda_and_is_reported_as_hip(machine):
 def test_rocr_filters_first_and_hip_picks_from_the_rest(machine, monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert [gpu.name for gpu in _amd.visible_gpus()] == expected
+    assert [gpu.name for gpu in amd.visible_gpus()] == expected
     assert get_platform().kind == ("hip" if expected else "cpu")
 
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opstrata.platforms import _nvidia, get_platform, use_platform
+from opstrata.platforms import get_platform, use_platform
+from opstrata.platforms._detection import nvidia
 
 pytestmark = pytest.mark.usefixtures("unstartable")
 
@@ -100,7 +101,7 @@ def nvml(monkeypatch):
 
 
 def names():
-    return [gpu.name for gpu in _nvidia.visible_gpus()]
+    return [gpu.name for gpu in nvidia.visible_gpus()]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_like_gpus_keep_their_bus_order(nvml, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_ORDER")
     for gpu in nvml.gpus:
         gpu.name = "H100"
-    assert [gpu.memory_bytes for gpu in _nvidia.visible_gpus()] == [0x10, 0x20, 0x80]
+    assert [gpu.memory_bytes for gpu in nvidia.visible_gpus()] == [0x10, 0x20, 0x80]
 
 
 def test_a_mig_uuid_is_left_to_the_driver(nvml, driver, monkeypatch):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opstrata.platforms import Platform, Requirement, _detect, sglang, use_platform, vllm
+from opstrata.platforms import Platform, Requirement, sglang, use_platform, vllm
+from opstrata.platforms._detection import detect
 from opstrata.platforms.tokenspeed import (
     ArchVersion,
     CapabilityRequirement,
@@ -97,7 +98,7 @@ def test_vllm_compares_capabilities_as_numbers_or_pairs():
 def test_a_device_id_picks_among_the_visible_gpus(monkeypatch):
     gpus = [Platform("cuda", arch=(8, 0), memory_bytes=1), Platform("cuda", arch=(9, 0))]
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(_detect, "_unstarted_gpus", lambda *variables: gpus)
+    monkeypatch.setattr(detect, "_unstarted_gpus", lambda *variables: gpus)
     facts = [None, SimpleNamespace(multi_processor_count=132, total_memory=2, uuid="b")]
     monkeypatch.setattr(torch.cuda, "get_device_properties", facts.__getitem__)
     assert [VLLM.has_device_capability(90, device_id=index) for index in (0, 1)] == [False, True]
@@ -158,8 +159,8 @@ def test_importing_the_views_detects_nothing():
     script = """
 import inspect
 from unittest import mock
-from opstrata.platforms import _detect
-with mock.patch.object(_detect, "accelerator", side_effect=AssertionError):
+from opstrata.platforms._detection import detect
+with mock.patch.object(detect, "accelerator", side_effect=AssertionError):
     from opstrata.platforms import sglang, tokenspeed, vllm
     for view in (vllm.current_platform, sglang.current_platform, tokenspeed.current_platform()):
         inspect.unwrap(view)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from opstrata.platforms import _detect
+from opstrata.platforms._detection import detect
 from opstrata.platforms._gpus import NAMED
 from opstrata.platforms._platform import KINDS, Platform
 from opstrata.platforms._plugins import plugin_platforms
@@ -99,7 +99,7 @@ def _traced_name(device: str | torch.device | None) -> str:
 def _ambient(device: str | torch.device | None) -> Platform:
     if name := os.environ.get("OPSTRATA_PLATFORM"):
         return _named(name, "OPSTRATA_PLATFORM")
-    return _detect.accelerator() if device is None else _detect.platform_of(device)
+    return detect.accelerator() if device is None else detect.platform_of(device)
 
 
 def _named(name: str, what: str) -> Platform:
@@ -107,9 +107,9 @@ def _named(name: str, what: str) -> Platform:
     if key in NAMED:
         return NAMED[key]
     if key == "cpu":
-        return _detect.cpu()
+        return detect.cpu()
     if key in KINDS:
-        detected = _detect.accelerator()
+        detected = detect.accelerator()
         return detected if detected.kind == key else Platform(key)
     if key in plugin_platforms():
         return plugin_platforms()[key]

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
+from opstrata.platforms._detection.visibility import visible_indices
 from opstrata.platforms._gpus import nvidia_gpu
 from opstrata.platforms._platform import Platform
-from opstrata.platforms._visibility import visible_indices
 
 VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
-_PROBE = Path(__file__).with_name("_driver_probe.py")
+_PROBE = Path(__file__).with_name("driver_probe.py")
 _PROBE_SECONDS = 120
 
 

@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from opstrata.platforms import _amd, _nvidia
+from opstrata.platforms._detection import amd, nvidia
 from opstrata.platforms._gpus import amd_gpu, nvidia_gpu
 from opstrata.platforms._platform import KINDS, Platform
 from opstrata.platforms._plugins import plugin_platforms
@@ -83,7 +83,7 @@ def _gpu(index: int | None) -> Platform | None:
         index = torch.cuda.current_device() if index is None else index
     else:
         # A worker often narrows the variables after its parent has asked, so they key the cache.
-        gpus = _unstarted_gpus(*map(os.environ.get, _amd.VARIABLES + _nvidia.VARIABLES))
+        gpus = _unstarted_gpus(*map(os.environ.get, amd.VARIABLES + nvidia.VARIABLES))
         index = index or 0
     if gpus and index >= len(gpus):
         raise ValueError(f"there is no device cuda:{index}: this process sees {len(gpus)} GPU(s)")
@@ -92,7 +92,7 @@ def _gpu(index: int | None) -> Platform | None:
 
 @functools.cache
 def _unstarted_gpus(*variables: str | None) -> list[Platform]:
-    return _amd.visible_gpus() if torch.version.hip else _nvidia.visible_gpus()
+    return amd.visible_gpus() if torch.version.hip else nvidia.visible_gpus()
 
 
 @functools.cache

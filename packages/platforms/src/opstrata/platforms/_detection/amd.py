@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from opstrata.platforms._detection.visibility import visible_indices
 from opstrata.platforms._gpus import amd_gpu
 from opstrata.platforms._platform import Platform
-from opstrata.platforms._visibility import visible_indices
 
 # ROCr filters first. HIP then picks from what is left, by the first of its variables that is set.
 # AMD's manual lists GPU_DEVICE_ORDINAL too, but its runtime reads that only for OpenCL.

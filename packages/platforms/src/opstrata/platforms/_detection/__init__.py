@@ -1,0 +1,1 @@
+"""Finding out which devices a machine has, without starting CUDA or HIP."""
