@@ -134,6 +134,17 @@ def test_an_op_with_no_model_and_work_on_two_streams_are_in_doubt(gpu):
 
 
 @pytest.mark.exhaustive
+def test_what_a_compiler_does_on_the_gpu_is_not_counted(gpu):
+    def backend(graph, inputs):
+        with torch._guards.tracing(None):  # As Inductor makes its patterns of attention.
+            torch.tensor(2.0, device="cuda")
+        return graph
+
+    x, compiled = empty(1024), torch.compile(lambda x: x.cos(), backend=backend)
+    assert [step.name for step in gpu.estimate(lambda: compiled(x)).steps] == ["aten::cos"]
+
+
+@pytest.mark.exhaustive
 def test_a_compiled_function_is_estimated_by_inductors_kernel_even_at_its_first_call(gpu):
     x, compiled = empty(8192, 8192), torch.compile(lambda x: (x.sin() * x).softmax(-1))
     first, second = (gpu.estimate(lambda: compiled(x)) for _ in range(2))

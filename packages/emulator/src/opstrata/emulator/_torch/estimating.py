@@ -39,7 +39,7 @@ def _hear_of_op(
     """Gives whether any of its inputs were made up."""
     estimation = current_estimation()
     # Compiling makes a few real tensors, which the next call will not. This has no public name.
-    if estimation is None or torch._guards.TracingContext.try_get() is not None:
+    if estimation is None or torch._guards.CompileContext.try_get() is not None:
         return False
     namespace, _, short = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
