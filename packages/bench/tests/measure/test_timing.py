@@ -110,7 +110,10 @@ def test_on_a_gpu_the_triton_kernel_is_timed_with_its_host_time_apart():
         assert (row.status, row.note) == ("skipped", "ran on an emulated GPU, so has no time")
         assert [each.timing for each in case.rows if each.timing] == []
         assert (case.copy_gbps, results.hardware["name"].split()[0]) == (None, "emulated")
-        assert " us" not in str(results)
+        heading, *lines = str(results).splitlines()[2:]
+        assert heading.split()[:3] == ["kernel", "estimate", "time"]
+        times = {line.split(" us")[1].split()[0] for line in lines if " us" in line}
+        assert times == {"-"}  # Only an estimate is a number.
     else:
         assert (row.status, row.note) == ("ok", "")
         assert row.timing.host_us is not None
