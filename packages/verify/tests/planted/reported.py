@@ -5,21 +5,12 @@ Only the root cause is taken from a report. Each buggy launcher is right on its 
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
+from reporting import Examples, Reported
 from triton.language.extra import libdevice
-
-
-@dataclass(frozen=True)
-class Reported:
-    url: str
-    launcher: Callable
-    reference: Callable
-    example: tuple
 
 
 # Keys before the window get a weight of zero, but their values are still loaded, and a zero
@@ -379,19 +370,7 @@ def group_norm_reference(x, groups):
     return normal.reshape(x.shape).to(x.dtype)
 
 
-_generator = torch.Generator().manual_seed(0)
-
-
-def _normal(*shape):
-    return torch.randn(shape, generator=_generator)
-
-
-def _uniform(*shape):
-    return torch.rand(shape, generator=_generator)
-
-
-def _integers(low, high, *shape, dtype=torch.int32):
-    return torch.randint(low, high, shape, generator=_generator, dtype=dtype)
+_examples = Examples(seed=0)
 
 
 REPORTED = {
@@ -399,60 +378,69 @@ REPORTED = {
         "https://github.com/vllm-project/vllm/pull/30887",
         window_decode,
         window_decode_reference,
-        (_normal(3, 64), _normal(3, 100, 64), _normal(3, 100, 64), 48),
+        (_examples.normal(3, 64), _examples.normal(3, 100, 64), _examples.normal(3, 100, 64), 48),
     ),
     "unmasked_scale_tail": Reported(
         "https://github.com/vllm-project/vllm/pull/47323",
         scaled_matmul,
         scaled_matmul_reference,
-        (_normal(24, 256), _integers(-8, 8, 64, 256, dtype=torch.int8), _uniform(64, 8) / 16),
+        (
+            _examples.normal(24, 256),
+            _examples.integers(-8, 8, 64, 256, dtype=torch.int8),
+            _examples.uniform(64, 8) / 16,
+        ),
     ),
     "value_ignores_tile": Reported(
         "https://github.com/vllm-project/vllm/issues/15908",
         token_runs,
         token_runs_reference,
-        (_integers(0, 500, 7), _integers(1, 9, 7)),
+        (_examples.integers(0, 500, 7), _examples.integers(1, 9, 7)),
     ),
     "assumed_row_stride": Reported(
         "https://github.com/vllm-project/vllm/pull/42739",
         drop_logits,
         drop_logits_reference,
-        (_normal(6, 1000), _uniform(6)),
+        (_examples.normal(6, 1000), _examples.uniform(6)),
     ),
     "last_dim_as_channel_size": Reported(
         "https://github.com/linkedin/Liger-Kernel/issues/1375",
         channel_backward,
         channel_backward_reference,
-        (_normal(4, 6, 80), _normal(4, 6, 80), _normal(6)),
+        (_examples.normal(4, 6, 80), _examples.normal(4, 6, 80), _examples.normal(6)),
     ),
     "int32_row_offset": Reported(
         "https://github.com/databricks/megablocks/pull/186",
         gather_rows,
         gather_rows_reference,
-        (_normal(40, 192), _integers(0, 40, 56)),
+        (_examples.normal(40, 192), _examples.integers(0, 40, 56)),
     ),
     "both_states_empty": Reported(
         "https://github.com/vllm-project/vllm/pull/39148",
         merge_states,
         merge_states_reference,
-        (_normal(10, 4, 64), _normal(10, 4), _normal(10, 4, 64), _normal(10, 4)),
+        (
+            _examples.normal(10, 4, 64),
+            _examples.normal(10, 4),
+            _examples.normal(10, 4, 64),
+            _examples.normal(10, 4),
+        ),
     ),
     "tanh_by_exponentials": Reported(
         "https://github.com/vllm-project/vllm/pull/56579",
         softcap,
         softcap_reference,
-        (_normal(12, 300) * 10, 50.0),
+        (_examples.normal(12, 300) * 10, 50.0),
     ),
     "batch_on_short_grid_axis": Reported(
         "https://github.com/fla-org/flash-linear-attention/pull/1077",
         decayed_state,
         decayed_state_reference,
-        (_normal(2, 4, 20, 64), _uniform(2, 4, 20)),
+        (_examples.normal(2, 4, 20, 64), _examples.uniform(2, 4, 20)),
     ),
     "mask_reaches_next_group": Reported(
         "https://github.com/flagos-ai/FlagGems/pull/4985",
         group_norm,
         group_norm_reference,
-        (_normal(3, 32, 50), 4),
+        (_examples.normal(3, 32, 50), 4),
     ),
 }

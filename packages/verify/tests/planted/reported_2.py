@@ -7,22 +7,9 @@ Only the root cause is taken from a report. Each buggy launcher is right on its 
 import torch
 import triton
 import triton.language as tl
-from reported import Reported
+from reporting import Examples, Reported, are_indices, are_narrow_floats, flat_grid
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
-
-
-def _floats(*tensors):
-    return all(t.dtype in (torch.float16, torch.bfloat16, torch.float32) for t in tensors)
-
-
-def _indices(*tensors):
-    return all(t.dtype in (torch.int32, torch.int64) for t in tensors)
-
-
-def _grid(programs):
-    assert programs < 2**31
-    return (programs,)
 
 
 # The loop that zeroes the rest of a row takes the pointer to have stopped at the diagonal. With a
@@ -56,7 +43,7 @@ _tall_tiles = _tuned_lower_outer((32, 32), (64, 32))
 
 
 def _check_lower_outer(a, b):
-    assert _floats(a, b)
+    assert are_narrow_floats(a, b)
     assert a.ndim == 2
     assert a.shape == b.shape
 
@@ -67,7 +54,7 @@ def lower_outer(a, b, *, fixed=False):
     out = a.new_empty(batch, size, size)
     if out.numel():
         kernel = _tall_tiles if fixed else _any_tiles
-        kernel[lambda meta: _grid(batch * triton.cdiv(size, meta["TALL"]))](
+        kernel[lambda meta: flat_grid(batch * triton.cdiv(size, meta["TALL"]))](
             a.contiguous(), b.contiguous(), out, size
         )
     return out
@@ -96,8 +83,8 @@ def token_shift_kernel(x, opens, out, tokens, dim, tiles, CHUNKED: tl.constexpr)
 
 
 def _check_token_shift(x, bounds):
-    assert _floats(x)
-    assert _indices(bounds)
+    assert are_narrow_floats(x)
+    assert are_indices(bounds)
     assert (x.ndim, bounds.ndim) == (2, 1)
     assert len(bounds) >= 2
     assert (int(bounds[0]), int(bounds[-1])) == (0, len(x))
@@ -113,7 +100,7 @@ def token_shift(x, bounds, *, fixed=False):
     if fixed:
         chunked = int(bounds.diff().max()) > 4096 and chunks <= 65535
     out = x.new_empty(tokens, dim)
-    grid = (tiles, chunks) if chunked else _grid(tokens * tiles)
+    grid = (tiles, chunks) if chunked else flat_grid(tokens * tiles)
     token_shift_kernel[grid](x.contiguous(), opens, out, tokens, dim, tiles, chunked)
     return out
 
@@ -143,7 +130,9 @@ def draw_below(bits, high, *, fixed=False):
     _check_draw_below(bits, high)
     out = bits.new_empty(bits.shape, dtype=torch.int64)
     count = bits.numel()
-    draw_below_kernel[_grid(triton.cdiv(count, 256))](bits.contiguous(), out, count, high, fixed)
+    draw_below_kernel[flat_grid(triton.cdiv(count, 256))](
+        bits.contiguous(), out, count, high, fixed
+    )
     return out
 
 
@@ -170,7 +159,7 @@ def block_quantize_kernel(x, out, scales, FIXED: tl.constexpr):
 
 
 def _check_block_quantize(x):
-    assert _floats(x)
+    assert are_narrow_floats(x)
     assert x.ndim == 2
     assert x.shape[1] % 32 == 0
 
@@ -179,7 +168,7 @@ def block_quantize(x, *, fixed=False):
     _check_block_quantize(x)
     out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), x.shape[1] // 32, dtype=torch.float32)
-    block_quantize_kernel[_grid(scales.numel())](x.contiguous(), out, scales, fixed)
+    block_quantize_kernel[flat_grid(scales.numel())](x.contiguous(), out, scales, fixed)
     return out, scales
 
 
@@ -224,7 +213,7 @@ def attention_kernel(q, k, v, out, queries, keys, dim, scale, FIXED: tl.constexp
 
 
 def _check_attention(q, k, v):
-    assert _floats(q, k, v)
+    assert are_narrow_floats(q, k, v)
     assert q.ndim == k.ndim == 3
     assert k.shape == v.shape == (len(q), k.shape[1], q.shape[2])
     assert 0 < k.shape[1] <= 2**30
@@ -235,7 +224,7 @@ def attention(q, k, v, scale, *, fixed=False):
     _check_attention(q, k, v)
     batch, queries, dim = q.shape
     q, k, v, out = q.contiguous(), k.contiguous(), v.contiguous(), q.new_empty(q.shape)
-    attention_kernel[_grid(batch * queries)](
+    attention_kernel[flat_grid(batch * queries)](
         q, k, v, out, queries, k.shape[1], dim, float(scale), fixed
     )
     return out
@@ -276,7 +265,9 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx, x, weight, fixed):
         rows, width = x.shape
         out, inverses = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
-        rms_norm_kernel[_grid(rows)](x, weight, out, inverses, width, triton.next_power_of_2(width))
+        rms_norm_kernel[flat_grid(rows)](
+            x, weight, out, inverses, width, triton.next_power_of_2(width)
+        )
         ctx.save_for_backward(x, weight, inverses)
         ctx.fixed = fixed
         return out
@@ -287,7 +278,7 @@ class _RmsNorm(torch.autograd.Function):
         x, weight, inverses = ctx.saved_tensors
         rows, width = x.shape
         dx, dweight = torch.empty_like(x), None
-        rms_norm_backward_kernel[_grid(rows)](
+        rms_norm_backward_kernel[flat_grid(rows)](
             dy.contiguous(), x, weight, inverses, dx, width, triton.next_power_of_2(width)
         )
         if ctx.fixed and ctx.needs_input_grad[1]:
@@ -296,7 +287,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _check_rms_norm(x, weight):
-    assert _floats(x, weight)
+    assert are_narrow_floats(x, weight)
     assert x.ndim == 2
     assert weight.shape == x.shape[1:]
     assert 0 < len(weight) <= 16384
@@ -320,7 +311,7 @@ def _delayed(x, lag):
 
 
 def _check_conv(x, weight):
-    assert _floats(x, weight)
+    assert are_narrow_floats(x, weight)
     assert (x.ndim, weight.ndim) == (3, 2)
     assert len(weight) == x.shape[2]
     assert 0 < weight.shape[1] <= 8
@@ -353,7 +344,7 @@ def document_conv_kernel(
 
 def _check_document_conv(x, weight, documents):
     _check_conv(x, weight)
-    assert _indices(documents)
+    assert are_indices(documents)
     assert documents.shape == x.shape[:2]
 
 
@@ -363,7 +354,7 @@ def document_conv(x, weight, documents, *, fixed=False):
     chunks, tiles = triton.cdiv(length, 32), triton.cdiv(dim, 32)
     x, weight, documents = x.contiguous(), weight.contiguous(), documents.contiguous()
     out = x.new_empty(x.shape)
-    document_conv_kernel[_grid(batch * chunks * tiles)](
+    document_conv_kernel[flat_grid(batch * chunks * tiles)](
         x, weight, documents, out, length, dim, weight.shape[1], chunks, tiles, fixed
     )
     return out
@@ -402,7 +393,7 @@ def _convolve(x, strides, weight, step):
     batch, length, dim = x.shape
     chunks, tiles = triton.cdiv(length, 32), triton.cdiv(dim, 32)
     out = x.new_empty(x.shape)
-    causal_conv_kernel[_grid(batch * chunks * tiles)](
+    causal_conv_kernel[flat_grid(batch * chunks * tiles)](
         x, weight.contiguous(), out, strides, length, dim, weight.shape[1], chunks, tiles, step
     )
     return out
@@ -468,11 +459,11 @@ def recover_token_kernel(
 
 def _check_recover_token(target, rejected, noise, draft):
     for tensor in (target, noise) if draft is None else (target, noise, draft):
-        assert _floats(tensor)
+        assert are_narrow_floats(tensor)
         assert tensor.shape == target.shape
     assert target.ndim == 2
     assert 0 < target.shape[1] <= 32768
-    assert _indices(rejected)
+    assert are_indices(rejected)
     assert rejected.shape == target.shape[:1]
     assert ((rejected >= 0) & (rejected < target.shape[1])).all()
 
@@ -483,7 +474,7 @@ def recover_token(target, rejected, noise, draft=None, *, fixed=False):
     target, rejected, noise = target.contiguous(), rejected.contiguous(), noise.contiguous()
     draft = None if draft is None else draft.contiguous()
     out = target.new_empty(rows, dtype=torch.int64)
-    recover_token_kernel[_grid(rows)](
+    recover_token_kernel[flat_grid(rows)](
         target, rejected, noise, draft, out, vocab, triton.next_power_of_2(vocab), fixed
     )
     return out
@@ -516,8 +507,8 @@ def combine_experts_kernel(x, weights, ids, local, out, slots, dim, tiles, FIXED
 
 
 def _check_combine_experts(x, weights, ids, local):
-    assert _floats(x, weights)
-    assert _indices(ids, local)
+    assert are_narrow_floats(x, weights)
+    assert are_indices(ids, local)
     assert (x.ndim, local.ndim) == (3, 1)
     assert weights.shape == ids.shape == x.shape[:2]
     assert ((ids >= -1) & (ids.long() < len(local))).all()
@@ -529,7 +520,7 @@ def combine_experts(x, weights, ids, local, *, fixed=False):
     tiles = triton.cdiv(dim, 128)
     inputs = [tensor.contiguous() for tensor in (x, weights, ids, local)]
     out = x.new_empty(tokens, dim)
-    combine_experts_kernel[_grid(tokens * tiles)](*inputs, out, slots, dim, tiles, fixed)
+    combine_experts_kernel[flat_grid(tokens * tiles)](*inputs, out, slots, dim, tiles, fixed)
     return out
 
 
@@ -540,19 +531,7 @@ def combine_experts_reference(x, weights, ids, local):
     return torch.where(here[:, :, None], terms, 0.0).sum(1).to(x.dtype)
 
 
-_generator = torch.Generator().manual_seed(0)
-
-
-def _normal(*shape):
-    return torch.randn(shape, generator=_generator)
-
-
-def _uniform(*shape):
-    return torch.rand(shape, generator=_generator)
-
-
-def _integers(low, high, *shape):
-    return torch.randint(low, high, shape, generator=_generator, dtype=torch.int32)
+_examples = Examples(seed=0)
 
 
 REPORTED = {
@@ -560,59 +539,68 @@ REPORTED = {
         "https://github.com/state-spaces/mamba/pull/537",
         lower_outer,
         lower_outer_reference,
-        (_normal(6, 32), _normal(6, 32)),
+        (_examples.normal(6, 32), _examples.normal(6, 32)),
     ),
     "launch_chosen_by_packed_length": Reported(
         "https://github.com/fla-org/flash-linear-attention/issues/903",
         token_shift,
         token_shift_reference,
-        (_normal(100, 48), torch.tensor([0, 15, 60, 100], dtype=torch.int32)),
+        (_examples.normal(100, 48), torch.tensor([0, 15, 60, 100], dtype=torch.int32)),
     ),
     "argument_of_one_is_constant": Reported(
         "https://github.com/flagos-ai/Torch-FL/issues/153",
         draw_below,
         draw_below_reference,
-        (_integers(-(2**31), 2**31, 12, 50), 100),
+        (_examples.integers(-(2**31), 2**31, 12, 50), 100),
     ),
     "scale_ignores_nan": Reported(
         "https://github.com/pytorch/ao/pull/4201",
         block_quantize,
         block_quantize_reference,
-        (_normal(12, 128),),
+        (_examples.normal(12, 128),),
     ),
     "mask_before_zero_scale": Reported(
         "https://github.com/ROCm/aotriton/issues/47",
         attention,
         attention_reference,
-        (_normal(3, 10, 64), _normal(3, 50, 64), _normal(3, 50, 64), 0.125),
+        (
+            _examples.normal(3, 10, 64),
+            _examples.normal(3, 50, 64),
+            _examples.normal(3, 50, 64),
+            0.125,
+        ),
     ),
     "no_weight_gradient": Reported(
         "https://github.com/unslothai/unsloth/issues/4533",
         rms_norm,
         rms_norm_reference,
-        (_normal(14, 96).requires_grad_(), _normal(96)),
+        (_examples.normal(14, 96).requires_grad_(), _examples.normal(96)),
     ),
     "guarded_at_one_end": Reported(
         "https://github.com/Dao-AILab/causal-conv1d/pull/101",
         document_conv,
         document_conv_reference,
-        (_normal(2, 64, 48), _normal(48, 4), _integers(0, 5, 2, 64).sort().values),
+        (
+            _examples.normal(2, 64, 48),
+            _examples.normal(48, 4),
+            _examples.integers(0, 5, 2, 64).sort().values,
+        ),
     ),
     "gradient_taken_as_dense": Reported(
         "https://github.com/fla-org/flash-linear-attention/pull/871",
         causal_conv,
         causal_conv_reference,
-        (_normal(2, 50, 24).requires_grad_(), _normal(24, 4).requires_grad_()),
+        (_examples.normal(2, 50, 24).requires_grad_(), _examples.normal(24, 4).requires_grad_()),
     ),
     "input_changed_and_restored": Reported(
         "https://github.com/vllm-project/vllm/pull/23829",
         recover_token,
         recover_token_reference,
         (
-            _normal(6, 500).softmax(1),
-            _integers(0, 500, 6),
-            -1 / _uniform(6, 500).log(),
-            _normal(6, 500).softmax(1),
+            _examples.normal(6, 500).softmax(1),
+            _examples.integers(0, 500, 6),
+            -1 / _examples.uniform(6, 500).log(),
+            _examples.normal(6, 500).softmax(1),
         ),
     ),
     "sentinel_used_as_index": Reported(
@@ -620,9 +608,9 @@ REPORTED = {
         combine_experts,
         combine_experts_reference,
         (
-            _normal(10, 3, 96),
-            _uniform(10, 3),
-            _integers(0, 8, 10, 3),
+            _examples.normal(10, 3, 96),
+            _examples.uniform(10, 3),
+            _examples.integers(0, 8, 10, 3),
             torch.tensor([0, 1, 2, 3, -1, -1, -1, -1], dtype=torch.int32),
         ),
     ),

@@ -10,23 +10,10 @@ from itertools import pairwise
 import torch
 import triton
 import triton.language as tl
-from reported import Reported
+from reporting import Examples, Reported, are_indices, are_narrow_floats, flat_grid
 from torch.autograd.function import once_differentiable
 
 LOWEST = tl.constexpr(-(2**31))
-
-
-def _floats(*tensors):
-    return all(t.dtype in (torch.float16, torch.bfloat16, torch.float32) for t in tensors)
-
-
-def _indices(*tensors):
-    return all(t.dtype in (torch.int32, torch.int64) for t in tensors)
-
-
-def _grid(programs):
-    assert programs < 2**31
-    return (programs,)
 
 
 @triton.jit
@@ -56,7 +43,7 @@ def top_experts_kernel(logits, out, experts, k, BLOCK: tl.constexpr, FIXED: tl.c
 
 
 def _check_top_experts(logits, k):
-    assert _floats(logits)
+    assert are_narrow_floats(logits)
     assert logits.ndim == 2
     assert 0 < k <= logits.shape[1] <= 4096
 
@@ -65,7 +52,7 @@ def top_experts(logits, k, *, fixed=False):
     _check_top_experts(logits, k)
     rows, experts = logits.shape
     out = logits.new_empty(rows, k, dtype=torch.int32)
-    top_experts_kernel[_grid(rows)](
+    top_experts_kernel[flat_grid(rows)](
         logits.contiguous(), out, experts, k, triton.next_power_of_2(experts), fixed
     )
     return out
@@ -98,7 +85,7 @@ def rotate_kernel(x, cos, sin, out, heads, half, NEOX: tl.constexpr, FIXED: tl.c
 
 
 def _check_rotate(x, cos, sin):
-    assert _floats(x, cos, sin)
+    assert are_narrow_floats(x, cos, sin)
     assert x.ndim == 3
     assert x.shape[2] in range(2, 257, 2)
     assert cos.shape == sin.shape == (len(x), x.shape[2] // 2)
@@ -108,7 +95,7 @@ def rotate(x, cos, sin, neox, *, fixed=False):
     _check_rotate(x, cos, sin)
     tokens, heads, dim = x.shape
     out = x.new_empty(x.shape)
-    rotate_kernel[_grid(tokens * heads)](
+    rotate_kernel[flat_grid(tokens * heads)](
         x.contiguous(), cos.contiguous(), sin.contiguous(), out, heads, dim // 2, bool(neox), fixed
     )
     return out
@@ -144,8 +131,8 @@ def _rates(width, device):
 
 
 def _check_partial_rope(x, positions, rotary_dim):
-    assert _floats(x)
-    assert _indices(positions)
+    assert are_narrow_floats(x)
+    assert are_indices(positions)
     assert x.ndim == 3
     assert positions.shape == x.shape[:1]
     assert x.shape[2] % 2 == rotary_dim % 2 == 0
@@ -160,7 +147,7 @@ def partial_rope_(x, positions, rotary_dim, *, fixed=False):
     tokens, heads, dim = x.shape
     width = rotary_dim if fixed else dim
     rates = _rates(width, x.device)
-    partial_rope_kernel[_grid(tokens * heads)](
+    partial_rope_kernel[flat_grid(tokens * heads)](
         x, positions.contiguous(), rates, x.stride(), heads, rotary_dim // 2, width // 2
     )
     torch.autograd.graph.increment_version(x)
@@ -195,7 +182,7 @@ def argmax_kernel(x, out, length, inner, TILE: tl.constexpr):
 
 
 def _check_argmax(x, dim):
-    assert _floats(x)
+    assert are_narrow_floats(x)
     assert -x.ndim <= dim < x.ndim
     assert 0 < x.shape[dim] <= 2**30
 
@@ -208,7 +195,7 @@ def argmax(x, dim, *, fixed=False):
     if fixed:
         tile = triton.next_power_of_2(tile)
     out = x.new_empty(x.shape[:dim] + x.shape[dim + 1 :], dtype=torch.int64)
-    argmax_kernel[_grid(out.numel())](x.contiguous(), out, length, inner, tile)
+    argmax_kernel[flat_grid(out.numel())](x.contiguous(), out, length, inner, tile)
     return out
 
 
@@ -255,7 +242,7 @@ def kth_largest_kernel(x, buffer, out, width, k, room):
 
 
 def _check_kth_largest(x, k):
-    assert _floats(x)
+    assert are_narrow_floats(x)
     assert x.ndim == 2
     assert 0 < k <= x.shape[1] <= 2**30
 
@@ -265,7 +252,7 @@ def kth_largest(x, k, *, fixed=False):
     rows, width = x.shape
     room = width if fixed else 4096
     buffer, out = x.new_empty(rows, room, dtype=torch.int32), x.new_empty(rows)
-    kth_largest_kernel[_grid(rows)](x.contiguous(), buffer, out, width, k, room)
+    kth_largest_kernel[flat_grid(rows)](x.contiguous(), buffer, out, width, k, room)
     return out
 
 
@@ -288,8 +275,8 @@ def gather_pages_kernel(cache, table, out, strides, table_strides, length, page_
 
 
 def _check_gather_pages(cache, table, length):
-    assert _floats(cache)
-    assert _indices(table)
+    assert are_narrow_floats(cache)
+    assert are_indices(table)
     assert (cache.ndim, table.ndim) == (3, 2)
     assert cache.shape[1] > 0
     assert 0 <= length <= table.shape[1] * cache.shape[1]
@@ -303,7 +290,7 @@ def gather_pages(cache, table, length, *, fixed=False):
     tiles = triton.cdiv(dim, 64)
     table_strides = (table.stride(0) if fixed else table.shape[1], table.stride(1))
     out = cache.new_empty(len(table), length, dim)
-    gather_pages_kernel[_grid(len(table) * length * tiles)](
+    gather_pages_kernel[flat_grid(len(table) * length * tiles)](
         cache, table, out, cache.stride(), table_strides, length, page_size, dim, tiles
     )
     return out
@@ -335,7 +322,7 @@ def chunk_cumsum_kernel(
 
 
 def _check_chunk_cumsum(steps, rates):
-    assert _floats(steps, rates)
+    assert are_narrow_floats(steps, rates)
     assert steps.ndim == 3
     assert rates.shape == steps.shape[2:]
 
@@ -345,7 +332,7 @@ def chunk_cumsum(steps, rates, *, fixed=False):
     batch, length, heads = steps.shape
     chunks, tiles = triton.cdiv(length, 64), triton.cdiv(heads, 8)
     out = steps.new_empty(steps.shape, dtype=torch.float32)
-    chunk_cumsum_kernel[_grid(batch * chunks * tiles)](
+    chunk_cumsum_kernel[flat_grid(batch * chunks * tiles)](
         steps, rates.contiguous(), out, steps.stride(), length, heads, chunks, tiles, fixed
     )
     return out
@@ -381,7 +368,7 @@ class _CrossEntropy(torch.autograd.Function):
         losses, grads = logits.new_empty(rows, dtype=torch.float32), None
         if ctx.needs_input_grad[0]:
             grads = torch.empty_like(logits, dtype=torch.float32) if fixed else logits.detach()
-        cross_entropy_kernel[_grid(rows)](
+        cross_entropy_kernel[flat_grid(rows)](
             logits, labels, losses, grads, classes, triton.next_power_of_2(classes)
         )
         ctx.save_for_backward(grads)
@@ -396,8 +383,8 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _check_cross_entropy(logits, labels):
-    assert _floats(logits)
-    assert _indices(labels)
+    assert are_narrow_floats(logits)
+    assert are_indices(labels)
     assert logits.ndim == 2
     assert labels.shape == logits.shape[:1]
     assert 0 < logits.shape[1] <= 32768
@@ -438,8 +425,8 @@ def final_states_kernel(x, log_decay, bounds, initial, out, dim, tiles, FIXED: t
 
 
 def _check_final_states(x, log_decay, bounds, initial):
-    assert _floats(x, log_decay, initial)
-    assert _indices(bounds)
+    assert are_narrow_floats(x, log_decay, initial)
+    assert are_indices(bounds)
     assert (x.ndim, bounds.ndim) == (2, 1)
     assert log_decay.shape == x.shape[:1]
     assert initial.shape == (len(bounds) - 1, x.shape[1])
@@ -454,7 +441,7 @@ def final_states(x, log_decay, bounds, initial, *, fixed=False):
     tiles = triton.cdiv(dim, 64)
     inputs = [tensor.contiguous() for tensor in (x, log_decay, bounds, initial)]
     out = initial.new_empty(sequences, dim)
-    final_states_kernel[_grid(sequences * tiles)](*inputs, out, dim, tiles, fixed)
+    final_states_kernel[flat_grid(sequences * tiles)](*inputs, out, dim, tiles, fixed)
     return out
 
 
@@ -486,7 +473,7 @@ def group_quantize_kernel(x, out, scales, GROUP: tl.constexpr, FIXED: tl.constex
 
 
 def _check_group_quantize(x, group):
-    assert _floats(x)
+    assert are_narrow_floats(x)
     assert x.ndim == 2
     assert group in (16, 32, 64, 128, 256)
     assert x.shape[1] % group == 0
@@ -496,7 +483,7 @@ def group_quantize(x, group, *, fixed=False):
     _check_group_quantize(x, group)
     out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), x.shape[1] // group, dtype=torch.float32)
-    group_quantize_kernel[_grid(scales.numel())](x.contiguous(), out, scales, group, fixed)
+    group_quantize_kernel[flat_grid(scales.numel())](x.contiguous(), out, scales, group, fixed)
     return out, scales
 
 
@@ -509,87 +496,75 @@ def group_quantize_reference(x, group):
     return (groups / scales[:, :, None]).reshape(x.shape).to(torch.float8_e4m3fn), scales
 
 
-_generator = torch.Generator().manual_seed(0)
+_examples = Examples(seed=0)
 
 
-def _normal(*shape):
-    return torch.randn(shape, generator=_generator)
-
-
-def _uniform(*shape):
-    return torch.rand(shape, generator=_generator)
-
-
-def _integers(low, high, *shape):
-    return torch.randint(low, high, shape, generator=_generator, dtype=torch.int32)
-
-
-_angles = _uniform(10, 32) * math.tau
+_angles = _examples.uniform(10, 32) * math.tau
 
 REPORTED = {
     "index_recovered_from_value": Reported(
         "https://github.com/lightseekorg/tokenspeed/pull/605",
         top_experts,
         top_experts_reference,
-        (_normal(10, 32), 4),
+        (_examples.normal(10, 32), 4),
     ),
     "pairing_style_ignored": Reported(
         "https://github.com/vllm-project/vllm/pull/49323",
         rotate,
         rotate_reference,
-        (_normal(10, 4, 64), _angles.cos(), _angles.sin(), True),
+        (_examples.normal(10, 4, 64), _angles.cos(), _angles.sin(), True),
     ),
     "head_width_for_rotary_width": Reported(
         "https://github.com/pie-project/pie/pull/603",
         partial_rope_,
         partial_rope_reference,
-        (_normal(9, 4, 64), _integers(0, 200, 9), 64),
+        (_examples.normal(9, 4, 64), _examples.integers(0, 200, 9), 64),
     ),
     "tile_not_power_of_two": Reported(
         "https://github.com/flagos-ai/FlagGems/issues/4657",
         argmax,
         argmax_reference,
-        (_normal(6, 64, 10), 1),
+        (_examples.normal(6, 64, 10), 1),
     ),
     "candidate_buffer_full": Reported(
         "https://github.com/sgl-project/sglang/issues/36807",
         kth_largest,
         kth_largest_reference,
-        (_normal(4, 3000), 50),
+        (_examples.normal(4, 3000), 50),
     ),
     "table_width_as_stride": Reported(
         "https://github.com/vllm-project/vllm/pull/55109",
         gather_pages,
         gather_pages_reference,
-        (_normal(20, 16, 48), _integers(0, 20, 3, 5), 70),
+        (_examples.normal(20, 16, 48), _examples.integers(0, 20, 3, 5), 70),
     ),
     "int32_offset_in_view": Reported(
         "https://github.com/state-spaces/mamba/pull/987",
         chunk_cumsum,
         chunk_cumsum_reference,
-        (_uniform(2, 150, 12), -_uniform(12)),
+        (_examples.uniform(2, 150, 12), -_examples.uniform(12)),
     ),
     "gradient_left_in_input": Reported(
         "https://github.com/linkedin/Liger-Kernel/pull/1251",
         cross_entropy,
         cross_entropy_reference,
-        (_normal(12, 300), _integers(0, 300, 12).long()),
+        (_examples.normal(12, 300), _examples.integers(0, 300, 12).long()),
     ),
     "decay_from_chunk_start": Reported(
         "https://github.com/vllm-project/vllm/pull/23279",
         final_states,
         final_states_reference,
         (
-            _normal(192, 40),
-            -_uniform(192) / 20,
+            _examples.normal(192, 40),
+            -_examples.uniform(192) / 20,
             torch.tensor([0, 64, 96, 192], dtype=torch.int32),
-            _normal(3, 40),
+            _examples.normal(3, 40),
         ),
     ),
     "multiplier_overflows_half": Reported(
         "https://github.com/sgl-project/sglang/pull/33533",
         group_quantize,
         group_quantize_reference,
-        (_normal(7, 384).half(), 128),
+        (_examples.normal(7, 384).half(), 128),
     ),
 }

@@ -10,17 +10,7 @@ import math
 import torch
 import triton
 import triton.language as tl
-from reported import Reported
-
-
-def _floats(*tensors):
-    dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64
-    return all(tensor.dtype in dtypes for tensor in tensors)
-
-
-def _within(indices, low, high):
-    inside = (indices >= low) & (indices.long() < high)
-    return indices.dtype in (torch.int32, torch.int64) and bool(inside.all())
+from reporting import Examples, Reported, are_floats, are_within
 
 
 # The slots are loaded as int32, so a slot times the width of the cache wraps in a large cache.
@@ -55,8 +45,8 @@ def cached_scores(q, cache, slots, *, fixed=False):
 def cached_scores_reference(q, cache, slots):
     (batch, _), (size, dim) = slots.shape, cache.shape
     assert q.shape == (batch, dim)
-    assert _floats(q, cache)
-    assert _within(slots, 0, size)
+    assert are_floats(q, cache)
+    assert are_within(slots, 0, size)
     return (cache[slots.long()].float() * q[:, None].float()).sum(2).to(q.dtype)
 
 
@@ -89,8 +79,8 @@ def scaled_gates_reference(gates, experts, scales):
     (tokens, choices), (count,) = gates.shape, scales.shape
     assert 1 <= choices <= 256
     assert experts.shape == (tokens, choices)
-    assert _floats(gates, scales)
-    assert _within(experts, 0, count)
+    assert are_floats(gates, scales)
+    assert are_within(experts, 0, count)
     return (gates.float() * scales.float()[experts.long()]).to(gates.dtype)
 
 
@@ -141,7 +131,7 @@ def layer_norm_backward_reference(grad, x, weight):
     assert 1 <= cols == x.shape[-1] <= 16384
     assert x.dim() >= 2
     assert grad.shape == x.shape
-    assert _floats(grad, x, weight)
+    assert are_floats(grad, x, weight)
     centred = x.float() - x.float().mean(-1, keepdim=True)
     inverse = (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
     normed, scaled = centred * inverse, grad.float() * weight.float()
@@ -207,7 +197,7 @@ def decay_grad_reference(grad, x, decay, chunk):
     batch, length, dim = x.shape
     assert chunk >= 1
     assert (grad.shape, decay.shape) == (x.shape, (batch, length))
-    assert _floats(grad, x, decay)
+    assert are_floats(grad, x, decay)
     state, out = x.new_zeros(batch, dim).float(), x.new_empty(x.shape)
     for time in range(length):
         out[:, time] = grad[:, time].float() * state
@@ -260,7 +250,7 @@ def conv_step_reference(x, state, weight):
     (batch, dim, kept), (_, width) = state.shape, weight.shape
     assert 1 <= width <= kept + 1
     assert (x.shape, weight.shape, x.dtype) == ((batch, dim), (dim, width), state.dtype)
-    assert _floats(x, weight)
+    assert are_floats(x, weight)
     history = torch.cat([state, x[:, :, None]], 2)
     state.copy_(history[:, :, 1:])
     return (history[:, :, -width:].float() * weight.float()).sum(2).to(x.dtype)
@@ -296,8 +286,8 @@ def accept_top_k_reference(probs, tokens, k):
     rows, vocab = probs.shape
     assert k >= 0
     assert tokens.shape == (rows,)
-    assert _floats(probs)
-    assert _within(tokens, 0, vocab)
+    assert are_floats(probs)
+    assert are_within(tokens, 0, vocab)
     best = probs.argsort(dim=1, descending=True, stable=True)[:, :k]
     return (best == tokens[:, None]).any(1)
 
@@ -334,8 +324,8 @@ def scaled_loss(logits, labels, scale, *, fixed=False):
 def scaled_loss_reference(logits, labels, scale):
     rows, vocab = logits.shape
     assert labels.shape == (rows,)
-    assert _floats(logits)
-    assert _within(labels, 0, vocab)
+    assert are_floats(logits)
+    assert are_within(labels, 0, vocab)
     logs = (logits.float() * scale).log_softmax(1)
     return -logs.gather(1, labels.long()[:, None])[:, 0].to(logits.dtype)
 
@@ -370,8 +360,8 @@ def sum_choices(parts, experts, *, fixed=False):
 def sum_choices_reference(parts, experts):
     tokens, choices, _ = parts.shape
     assert experts.shape == (tokens, choices)
-    assert _floats(parts)
-    assert _within(experts, -1, 2**31)
+    assert are_floats(parts)
+    assert are_within(experts, -1, 2**31)
     return torch.where(experts[:, :, None] >= 0, parts.float(), 0.0).sum(1).to(parts.dtype)
 
 
@@ -408,7 +398,7 @@ def rotary_reference(x, cos, sin, halves):
     half = dim // 2
     assert dim % 2 == 0
     assert cos.shape == sin.shape == (tokens, half)
-    assert _floats(x, cos, sin)
+    assert are_floats(x, cos, sin)
     first = slice(0, half) if halves else slice(0, dim, 2)
     second = slice(half, dim) if halves else slice(1, dim, 2)
     a, b = x[:, :, first].float(), x[:, :, second].float()
@@ -450,24 +440,7 @@ def rotate_both_reference(q, k, cos, sin):
     k.copy_(new_k)
 
 
-_generator = torch.Generator().manual_seed(2)
-
-
-def _normal(*shape):
-    return torch.randn(shape, generator=_generator)
-
-
-def _uniform(*shape):
-    return torch.rand(shape, generator=_generator)
-
-
-def _integers(low, high, *shape, dtype=torch.int32):
-    return torch.randint(low, high, shape, generator=_generator, dtype=dtype)
-
-
-def _angles(*shape):
-    angles = _uniform(*shape) * math.tau
-    return angles.cos(), angles.sin()
+_examples = Examples(seed=2)
 
 
 REPORTED = {
@@ -475,60 +448,60 @@ REPORTED = {
         "https://github.com/sgl-project/sglang/pull/9344",
         cached_scores,
         cached_scores_reference,
-        (_normal(3, 64), _normal(200, 64), _integers(0, 200, 3, 40)),
+        (_examples.normal(3, 64), _examples.normal(200, 64), _examples.integers(0, 200, 3, 40)),
     ),
     "range_of_top_k": Reported(
         "https://github.com/vllm-project/vllm/pull/46406",
         scaled_gates,
         scaled_gates_reference,
-        (_uniform(50, 4), _integers(0, 16, 50, 4), _uniform(16)),
+        (_examples.uniform(50, 4), _examples.integers(0, 16, 50, 4), _examples.uniform(16)),
     ),
     "first_dim_as_rows": Reported(
         "https://github.com/flagos-ai/FlagGems/issues/5490",
         layer_norm_backward,
         layer_norm_backward_reference,
-        (_normal(20, 96), _normal(20, 96), _normal(96)),
+        (_examples.normal(20, 96), _examples.normal(20, 96), _examples.normal(96)),
     ),
     "fewer_saved_states": Reported(
         "https://github.com/NX-AI/mlstm_kernels/pull/10",
         decay_grad,
         decay_grad_reference,
-        (_normal(2, 192, 24), _normal(2, 192, 24), _uniform(2, 192), 64),
+        (_examples.normal(2, 192, 24), _examples.normal(2, 192, 24), _examples.uniform(2, 192), 64),
     ),
     "state_longer_than_filter": Reported(
         "https://github.com/sgl-project/sglang/issues/38622",
         conv_step,
         conv_step_reference,
-        (_normal(5, 96), _normal(5, 96, 3), _normal(96, 4)),
+        (_examples.normal(5, 96), _examples.normal(5, 96, 3), _examples.normal(96, 4)),
     ),
     "ties_at_top_k": Reported(
         "https://github.com/flashinfer-ai/flashinfer/pull/3774",
         accept_top_k,
         accept_top_k_reference,
-        (_normal(19, 111).softmax(1), _integers(0, 111, 19), 40),
+        (_examples.normal(19, 111).softmax(1), _examples.integers(0, 111, 19), 40),
     ),
     "reloaded_logit_unscaled": Reported(
         "https://github.com/ServiceNow/Fast-LLM/issues/228",
         scaled_loss,
         scaled_loss_reference,
-        (_normal(12, 700), _integers(0, 700, 12, dtype=torch.int64), 1.0),
+        (_examples.normal(12, 700), _examples.integers(0, 700, 12, dtype=torch.int64), 1.0),
     ),
     "skipped_choice_summed": Reported(
         "https://github.com/vllm-project/vllm/pull/46408",
         sum_choices,
         sum_choices_reference,
-        (_normal(14, 4, 160), _integers(0, 8, 14, 4)),
+        (_examples.normal(14, 4, 160), _examples.integers(0, 8, 14, 4)),
     ),
     "pairing_flag_ignored": Reported(
         "https://github.com/vllm-project/vllm/issues/49290",
         rotary,
         rotary_reference,
-        (_normal(11, 4, 64), *_angles(11, 32), True),
+        (_examples.normal(11, 4, 64), *_examples.cos_and_sin(11, 32), True),
     ),
     "key_heads_from_queries": Reported(
         "https://github.com/hpcaitech/ColossalAI/pull/6444",
         rotate_both,
         rotate_both_reference,
-        (_normal(20, 8, 64), _normal(20, 8, 64), *_angles(20, 32)),
+        (_examples.normal(20, 8, 64), _examples.normal(20, 8, 64), *_examples.cos_and_sin(20, 32)),
     ),
 }

@@ -5,22 +5,10 @@ Only the root cause is taken from a report. Each buggy launcher is right on its 
 kernel takes for granted.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
-from reported import Reported
-
-
-def _floats(*tensors):
-    dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64
-    return all(tensor.dtype in dtypes for tensor in tensors)
-
-
-def _within(indices, low, high):
-    inside = (indices >= low) & (indices.long() < high)
-    return indices.dtype in (torch.int32, torch.int64) and bool(inside.all())
+from reporting import Examples, Reported, are_floats, are_within
 
 
 @triton.jit
@@ -77,7 +65,7 @@ def grouped_scores_reference(q, k):
     (_, heads, dim), (_, key_heads, key_dim) = q.shape, k.shape
     assert 1 <= key_heads <= heads
     assert (heads % key_heads, key_dim) == (0, dim)
-    assert _floats(q, k)
+    assert are_floats(q, k)
     keys = k.float().repeat_interleave(heads // key_heads, 1)
     return torch.einsum("thd,lhd->thl", q.float(), keys).to(q.dtype)
 
@@ -134,8 +122,8 @@ def token_losses(logits, labels, *, fixed=False):
 def token_losses_reference(logits, labels):
     rows, vocab = logits.shape
     assert labels.shape == (rows,)
-    assert _floats(logits)
-    assert _within(labels, 0, vocab)
+    assert are_floats(logits)
+    assert are_within(labels, 0, vocab)
     logs = logits.float().log_softmax(1)
     return -logs.gather(1, labels.long()[:, None])[:, 0].to(logits.dtype)
 
@@ -170,7 +158,7 @@ def weight_norm(directions, gains, *, fixed=False):
 def weight_norm_reference(directions, gains):
     rows, _ = directions.shape
     assert gains.shape == (rows,)
-    assert _floats(directions, gains)
+    assert are_floats(directions, gains)
     norms = directions.float().square().sum(1, keepdim=True).sqrt()
     return (directions.float() / norms * gains.float()[:, None]).to(directions.dtype)
 
@@ -211,7 +199,7 @@ def conv_input_grad(grad, state_grad, weight, *, fixed=False):
 def conv_input_grad_reference(grad, state_grad, weight):
     (batch, length, dim), (_, width) = grad.shape, weight.shape
     assert (state_grad.shape, weight.shape) == ((batch, dim, width - 1), (dim, width))
-    assert _floats(grad, state_grad, weight)
+    assert are_floats(grad, state_grad, weight)
     padded = grad.new_zeros(batch, width - 1 + length, dim).float()
     padded[:, length:] += state_grad.float().transpose(1, 2)
     for tap in range(width):
@@ -271,7 +259,7 @@ def conv_update_reference(x, state, weight):
     batch, dim, kept = state.shape
     assert 1 <= kept <= 16
     assert (x.shape, weight.shape, x.dtype) == ((batch, dim), (dim, kept + 1), state.dtype)
-    assert _floats(x, weight)
+    assert are_floats(x, weight)
     history = torch.cat([state, x[:, :, None]], 2)
     state.copy_(history[:, :, 1:])
     return (history.float() * weight.float()).sum(2).to(x.dtype)
@@ -307,7 +295,7 @@ def rms_weight_grad(grad, x, inverse, *, fixed=False):
 def rms_weight_grad_reference(grad, x, inverse):
     rows, _ = x.shape
     assert (grad.shape, inverse.shape) == (x.shape, (rows,))
-    assert _floats(grad, x, inverse)
+    assert are_floats(grad, x, inverse)
     return (grad.float() * (x.float() * inverse.float()[:, None])).sum(0).to(x.dtype)
 
 
@@ -334,9 +322,9 @@ def mean_loss(logits, labels, ignored, *, fixed=False):
 def mean_loss_reference(logits, labels, ignored):
     rows, vocab = logits.shape
     assert labels.shape == (rows,)
-    assert _floats(logits)
+    assert are_floats(logits)
     counted = labels.long() != ignored
-    assert _within(labels[counted], 0, vocab)
+    assert are_within(labels[counted], 0, vocab)
     logs = logits[counted].float().log_softmax(1)
     return -logs.gather(1, labels[counted].long()[:, None]).mean().to(logits.dtype)
 
@@ -373,8 +361,8 @@ def mix_experts_reference(x, weights, experts, gates, routed):
     (count, dim), (tokens, _) = weights.shape, gates.shape
     assert 0 <= routed <= count
     assert (x.shape, experts.shape) == ((tokens, dim), gates.shape)
-    assert _floats(x, weights, gates)
-    assert _within(experts, 0, count)
+    assert are_floats(x, weights, gates)
+    assert are_within(experts, 0, count)
     outputs = x[:, None].float() * weights[experts.long()].float()
     return (outputs * gates[:, :, None].float()).sum(1).to(x.dtype)
 
@@ -413,7 +401,7 @@ def rotate_pairs_reference(x, cos, sin):
     tokens, _, dim = x.shape
     assert dim in range(2, 2049, 2)
     assert cos.shape == sin.shape == (tokens, dim // 2)
-    assert _floats(x, cos, sin)
+    assert are_floats(x, cos, sin)
     a, b = x[:, :, 0::2].float(), x[:, :, 1::2].float()
     c, s = cos[:, None].float(), sin[:, None].float()
     x.copy_(torch.stack([a * c - b * s, b * c + a * s], 3).flatten(2))
@@ -450,7 +438,7 @@ def quantise_groups(x, group, *, fixed=False):
 def quantise_groups_reference(x, group):
     rows, cols = x.shape
     assert 1 <= group <= 4096
-    assert _floats(x)
+    assert are_floats(x)
     groups = x.float().reshape(rows, cols // group, group)
     assert groups.numel() == x.numel()
     least = (groups.abs().amax(2).double() / 448).float().clamp(min=1e-10)
@@ -458,24 +446,7 @@ def quantise_groups_reference(x, group):
     return (groups / scales[:, :, None]).reshape(rows, cols).to(torch.float8_e4m3fn), scales
 
 
-_generator = torch.Generator().manual_seed(3)
-
-
-def _normal(*shape):
-    return torch.randn(shape, generator=_generator)
-
-
-def _uniform(*shape):
-    return torch.rand(shape, generator=_generator)
-
-
-def _integers(low, high, *shape, dtype=torch.int32):
-    return torch.randint(low, high, shape, generator=_generator, dtype=dtype)
-
-
-def _angles(*shape):
-    angles = _uniform(*shape) * math.tau
-    return angles.cos(), angles.sin()
+_examples = Examples(seed=3)
 
 
 REPORTED = {
@@ -483,60 +454,69 @@ REPORTED = {
         "https://github.com/vllm-project/vllm/pull/18100",
         grouped_scores,
         grouped_scores_reference,
-        (_normal(10, 8, 64), _normal(45, 2, 64)),
+        (_examples.normal(10, 8, 64), _examples.normal(45, 2, 64)),
     ),
     "upstream_read_as_scalar": Reported(
         "https://github.com/linkedin/Liger-Kernel/pull/680",
         token_losses,
         token_losses_reference,
-        (_normal(9, 600).requires_grad_(), _integers(0, 600, 9, dtype=torch.int64)),
+        (
+            _examples.normal(9, 600).requires_grad_(),
+            _examples.integers(0, 600, 9, dtype=torch.int64),
+        ),
     ),
     "strides_ignored": Reported(
         "https://github.com/flagos-ai/Torch-FL/pull/174",
         weight_norm,
         weight_norm_reference,
-        (_normal(24, 300), _normal(24)),
+        (_examples.normal(24, 300), _examples.normal(24)),
     ),
     "sequence_shorter_than_state": Reported(
         "https://github.com/fla-org/flash-linear-attention/issues/1140",
         conv_input_grad,
         conv_input_grad_reference,
-        (_normal(2, 50, 32), _normal(2, 32, 3), _normal(32, 4)),
+        (_examples.normal(2, 50, 32), _examples.normal(2, 32, 3), _examples.normal(32, 4)),
     ),
     "state_overwritten_while_read": Reported(
         "https://github.com/NVIDIA/TensorRT-LLM/issues/17522",
         conv_update,
         conv_update_reference,
-        (_normal(5, 64), _normal(5, 64, 3), _normal(64, 4)),
+        (_examples.normal(5, 64), _examples.normal(5, 64, 3), _examples.normal(64, 4)),
     ),
     "partial_sums_rounded_down": Reported(
         "https://github.com/BobMcDear/attorch/issues/18",
         rms_weight_grad,
         rms_weight_grad_reference,
-        (_normal(96, 48), _normal(96, 48), _uniform(96) + 0.5),
+        (_examples.normal(96, 48), _examples.normal(96, 48), _examples.uniform(96) + 0.5),
     ),
     "ignored_labels_in_mean": Reported(
         "https://github.com/ROCm/TransformerEngine/pull/336",
         mean_loss,
         mean_loss_reference,
-        (_normal(14, 800), _integers(0, 800, 14, dtype=torch.int64), -100),
+        (_examples.normal(14, 800), _examples.integers(0, 800, 14, dtype=torch.int64), -100),
     ),
     "shared_experts_dropped": Reported(
         "https://github.com/vllm-project/vllm/pull/51632",
         mix_experts,
         mix_experts_reference,
-        (_normal(17, 192), _normal(8, 192), _integers(0, 8, 17, 2), _uniform(17, 2), 8),
+        (
+            _examples.normal(17, 192),
+            _examples.normal(8, 192),
+            _examples.integers(0, 8, 17, 2),
+            _examples.uniform(17, 2),
+            8,
+        ),
     ),
     "padded_columns_unmasked": Reported(
         "https://github.com/sgl-project/sglang/issues/35096",
         rotate_pairs,
         rotate_pairs_reference,
-        (_normal(7, 4, 64), *_angles(7, 32)),
+        (_examples.normal(7, 4, 64), *_examples.cos_and_sin(7, 32)),
     ),
     "scale_floor_missing": Reported(
         "https://github.com/vllm-project/vllm/pull/53346",
         quantise_groups,
         quantise_groups_reference,
-        (_normal(6, 512), 128),
+        (_examples.normal(6, 512), 128),
     ),
 }
