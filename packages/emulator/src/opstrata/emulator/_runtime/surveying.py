@@ -81,18 +81,26 @@ class SurveyedLaunch:
         if key in known:
             sample: Sample = known[key]
             return sample
-        leading = spread = paths = surveyor.run(self._settings(memory, stride=1), memory)
-        if leading.programs < self._programs and leading.is_finished:
-            settings = self._settings(memory, _stride_over(self._programs))
-            spread = _the_better(surveyor.run(settings, self._memory()), leading, at_least=1)
-            paths = spread
-            if len(surveyor.survey.blocks) > 1:
-                followed = self._built.path_surveyor.run(settings, self._memory())
-                paths = _the_better(followed, spread, at_least=spread.programs)
-        sample = Sample(self._programs, self._concurrent, leading, spread, paths)
+        sample = Sample(self._programs, self._concurrent, *self._censuses(memory))
         if not surveyor.survey.steering and not memory.may_grow:
             known[key] = sample
         return sample
+
+    def _censuses(self, memory: AddressSpace) -> tuple[Census, Census, Census]:
+        """A `Sample`'s `leading`, `spread` and `paths`. Each stands in for the next if it can."""
+        surveyor = self._built.surveyor
+        leading = surveyor.run(self._settings(memory, stride=1), memory)
+        if leading.programs >= self._programs or not leading.is_finished:
+            return leading, leading, leading
+
+        settings = self._settings(memory, _stride_over(self._programs))
+        spread = _the_better(surveyor.run(settings, self._memory()), leading, at_least=1)
+        has_branches = len(surveyor.survey.blocks) > 1
+        if not has_branches:
+            return leading, spread, spread
+
+        paths = self._built.path_surveyor.run(settings, self._memory())
+        return leading, spread, _the_better(paths, spread, at_least=spread.programs)
 
     def _doubts(self, sample: Sample) -> tuple[str, ...]:
         doubts = []

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from opstrata.emulator._analysis.cost.hardware import HOST_LINK_BYTES_PER_US, LAUNCH_US, WAIT_US
-from opstrata.emulator._analysis.cost.torch_ops import OpCall, estimate_op, joined_foreach
+from opstrata.emulator._analysis.cost.torch_ops import (
+    OpCall,
+    estimate_op,
+    family_of,
+    joined_foreach,
+)
 from opstrata.emulator._base.cost import Bound, Step
 from opstrata.emulator._runtime.session import current_estimation
 from opstrata.emulator._torch.binding import BODY_KEY, own_library
@@ -75,19 +80,18 @@ def end_foreach(name: str) -> None:
 
 def _call_of(op: Any, arguments: Sequence[Any], results: Sequence[Any]) -> OpCall:
     schema = op._schema
-    call = OpCall(op, {}, [], [])
-    named = {}
+    named, reads, writes = {}, [], []
     for place, (parameter, value) in enumerate(zip(schema.arguments, arguments, strict=True)):
         named[parameter.name] = value
         if parameter.is_write:
-            call.writes.extend(_on_gpu(value))
-        is_overwritten = place == 0 and parameter.is_write and call.family in _OVERWRITING
+            writes += _on_gpu(value)
+        is_overwritten = place == 0 and parameter.is_write and family_of(op) in _OVERWRITING
         if not parameter.is_out and not is_overwritten:
-            call.reads.extend(_on_gpu(value))
+            reads += _on_gpu(value)
     for returned, value in zip(schema.returns, results, strict=True):
         if not returned.is_write:
-            call.writes.extend(_on_gpu(value))
-    return OpCall(op, named, call.reads, call.writes)
+            writes += _on_gpu(value)
+    return OpCall(op, named, reads, writes)
 
 
 def _on_gpu(value: Any) -> list[Tensor]:

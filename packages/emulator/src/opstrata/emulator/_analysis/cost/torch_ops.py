@@ -48,8 +48,12 @@ class OpCall:
 
     @property
     def family(self) -> str:
-        """Its name with no namespace, overload, or underscores at the ends."""
-        return str(self.op.overloadpacket.__name__).strip("_")
+        return family_of(self.op)
+
+
+def family_of(op: Any) -> str:
+    """An overload's name with no namespace, overload, or underscores at the ends."""
+    return str(op.overloadpacket.__name__).strip("_")
 
 
 @dataclass
