@@ -85,6 +85,15 @@ def test_a_foreach_op_is_one_step(gpu):
     assert tensors[-1].tolist() == [2] * 100
 
 
+def test_many_steps_are_printed_as_their_sums_with_the_slowest_first(gpu):
+    small, large = empty(8), empty(2**26)
+    cost = gpu.estimate(lambda: [(small.cos(), large.sin()) for _ in range(20)])
+    sines, cosines = (row.split() for row in str(cost).splitlines()[3:])
+    assert sines[:5] == ["aten::sin", "x", "20", "memory", f"{20 * cost.steps[1].us:,.1f}"]
+    assert cosines[:4] == ["aten::cos", "x", "20", "launch"]
+    assert len(cost.steps) == 40
+
+
 def test_an_op_may_refuse_true_values_but_not_made_up_ones(gpu):
     large, small = empty(2048, 1024), torch.full((4,), 2.0, device="cuda")
     gpu.estimate(lambda: torch._assert_async((large.abs() > 5).all()))

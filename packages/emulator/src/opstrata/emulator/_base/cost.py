@@ -1,9 +1,12 @@
 """An estimate of a call's time on a GPU, as `EmulatedGpu.estimate` gives it."""
 
 import enum
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+_MOST_STEPS_LISTED = 30  # One by one. A whole model has thousands.
 
 
 class Bound(str, enum.Enum):
@@ -136,11 +139,31 @@ class Cost:
 
 
 def _table_of_steps(steps: Sequence[Step]) -> str:
+    if len(steps) > _MOST_STEPS_LISTED:
+        steps = _summed_by_name_and_bound(steps)
     rows = [
         (step.name, str(step.bound), f"{step.us:,.1f}", _short(step.bytes), _short(step.flops))
         for step in steps
     ]
     return _aligned([("step", "bound", "us", "bytes", "flops"), *rows])
+
+
+def _summed_by_name_and_bound(steps: Sequence[Step]) -> list[Step]:
+    """The slowest first, each named with how many steps it stands for."""
+    groups = defaultdict(list)
+    for step in steps:
+        groups[step.name, step.bound].append(step)
+    sums = [
+        Step(
+            f"{name} x {len(group):,}",
+            sum(step.us for step in group),
+            bound,
+            sum(step.bytes for step in group),
+            sum(step.flops for step in group),
+        )
+        for (name, bound), group in groups.items()
+    ]
+    return sorted(sums, key=lambda step: step.us, reverse=True)
 
 
 def _details(step: Step) -> list[str]:
