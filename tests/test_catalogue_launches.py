@@ -72,7 +72,8 @@ def example(name, device="cuda", shape=0):
 
 
 def misaligned(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+    room = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize + 1)
+    return room.as_strided(tensor.shape, tensor.stride(), 1)
 
 
 def padded(tensor):
@@ -207,6 +208,19 @@ def test_a_tensor_that_a_function_mode_misaligns_gets_its_own_binary(handed):
         assert [launch("rms_norm", arguments, handed)[1] for _ in range(3)] == [True, True, False]
         with Allocating(misaligned):
             assert launch("rms_norm", arguments, handed) == (expected, True)
+
+
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("name", OPS)
+def test_a_misaligned_tensor_is_replayed_just_if_triton_has_the_same_binaries_for_it(name, handed):
+    with emulate("h100"):
+        plain = example(name)
+        for key in [key for key, value in plain.items() if torch.is_tensor(value)]:
+            changed = {**plain, key: misaligned(plain[key])}
+            usual, expected = (by_tritons_route(name, each, handed) for each in (plain, changed))
+            has_other_binaries = [call[0] for call in usual] != [call[0] for call in expected]
+            launch(name, plain, handed), launch(name, plain, handed)
+            assert launch(name, changed, handed) == (expected, has_other_binaries), key
 
 
 def test_a_replay_follows_the_device_and_the_stream(handed):

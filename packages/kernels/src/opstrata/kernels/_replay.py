@@ -23,7 +23,7 @@ The recorded values are in its closure, so calls that differ only in those share
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -81,7 +81,10 @@ def write_replay(
     steps = writer.allocations(new) if new else []
     steps += [writer.launch(number, launch) for number, launch in enumerate(launches)]
     steps.append(f"return {writer.results(results)}")
-    differs, is_elsewhere = writer.layout_or_option_differs(), writer.argument_is_elsewhere()
+    differs, is_elsewhere = (
+        writer.layout_or_option_differs(),
+        writer.argument_is_elsewhere(launches),
+    )
     source = _REPLAY.format(
         recorded=", ".join(writer.recorded),
         parameters=", ".join(writer.parameters),
@@ -128,8 +131,12 @@ class _Writer:
                 tests.append(f"{name} != {self._record(f'option{position}', value)}")
         return " or ".join(tests)
 
-    def argument_is_elsewhere(self) -> str:
-        return self._placement_differs(self._tensors, "placement")
+    def argument_is_elsewhere(self, launches: Sequence[Launch]) -> str:
+        tensors = self._tensors
+        if self._runtime.has_small_storage is None:  # Then only alignment counts, and not for all.
+            told = {id(each) for launch in launches for each in _specialized_on_alignment(launch)}
+            tensors = {name: tensor for name, tensor in tensors.items() if id(tensor) in told}
+        return self._placement_differs(tensors, "placement") if tensors else "False"
 
     def keep(self, number: int, tensor: Tensor) -> None:
         self._name_by_id[id(tensor)] = self._record(f"kept{number}", tensor)
@@ -186,6 +193,13 @@ class _Writer:
     def _record(self, name: str, value: object) -> str:
         self.recorded[name] = value
         return name
+
+
+def _specialized_on_alignment(launch: Launch) -> Iterator[Any]:
+    """The arguments for which Triton would build another binary if they started elsewhere."""
+    for parameter, argument in zip(launch.kernel.params, launch.arguments, strict=True):
+        if not parameter.do_not_specialize and not parameter.do_not_specialize_on_alignment:
+            yield argument
 
 
 def _placement(runtime: TritonRuntime, *tensors: Tensor) -> list[bool]:
