@@ -119,6 +119,25 @@ def test_sample_takes_the_references_token_among_ties_and_odd_settings(dtype, de
     assert_matches_reference("sample", arguments, device)
 
 
+@pytest.mark.parametrize(
+    ("temperature", "scale"), [(3e38, 1e37), (math.inf, 1e37), (1e-42, 1e-42), (1e-30, 1e-30)]
+)
+def test_sample_is_right_at_any_temperature(temperature, scale, device):
+    arguments = example("sample", tokens=12, vocab=5000)
+    arguments["logits"] = (arguments["logits"] * scale).clamp(max=0)
+    arguments["logits"][:, ::2] = torch.finfo(torch.float32).min
+    arguments["logits"][:, ::3] = -math.inf
+    arguments["temperature"][:] = temperature
+    assert_matches_reference("sample", arguments, device)
+
+
+def test_fused_moe_groups_more_pairs_than_it_scans_in_a_step(device):
+    sizes = {"experts": 5, "top_k": 3, "hidden": 16, "expert_width": 16}
+    arguments = example("fused_moe", tokens=3000, **sizes)
+    arguments["ids"][::7, 1] = -1
+    assert_matches_reference("fused_moe", arguments, device)
+
+
 def periodic(logits):
     """The kernel's even subset sees only low logits, and so guesses wrongly."""
     return logits - 30 * (torch.arange(logits.shape[1]) // 8 % 5 == 0)

@@ -141,20 +141,22 @@ def _multiply(
 def group_kernel(
     ids, order, counts, pairs, ids_row, ids_column, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """List this expert's pairs in `order`, after those of the experts before it."""
+    """List this expert's pairs in `order`, after those of the experts before it.
+
+    Each lane counts its own pairs and then lists them, so no step waits for another thread.
+    """
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
+    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         chosen = _load_ids(ids, ids_row, ids_column, start + lane, pairs, TOP_K)
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    order += tl.sum(earlier)
-    count = tl.zeros((), tl.int32)
+        own += (chosen == expert).to(tl.int32)
+    place = tl.sum(earlier) + tl.cumsum(own) - own
     for start in range(0, pairs, BLOCK):
         is_own = _load_ids(ids, ids_row, ids_column, start + lane, pairs, TOP_K) == expert
-        place = count + tl.cumsum(is_own.to(tl.int32)) - 1
         tl.store(order + place, start + lane, mask=is_own)
-        count += tl.sum(is_own.to(tl.int32))
-    tl.store(counts + expert, count)
+        place += is_own.to(tl.int32)
+    tl.store(counts + expert, tl.sum(own))
 
 
 @triton.jit

@@ -1,12 +1,15 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """A row of logits, as the parts of the sampling kernel read and weigh it."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from opstrata.kernels._tiles import load_columns
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Row(NamedTuple):
@@ -30,7 +33,17 @@ def load_block(row, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def rate_of(temperature):
+    """log2(e) over the temperature, as two factors, since one float32 cannot hold it for all.
+
+    Neither is 0 or infinite, so that the best logit always weighs 1, and -inf nothing.
+    """
+    coarse = tl.where(temperature > 1, 2.0**-40, 2.0**40)
+    return coarse, tl.maximum(_LOG2_E / (temperature * coarse), 2e-38)
+
+
+@triton.jit
 def weigh(scores, scale):
-    """Probabilities, as multiples of the best token's."""
+    """Probabilities, as multiples of the best token's. `scale` has its logit, and the rate."""
     best, rate = scale
-    return tl.exp2((scores - best) * rate)
+    return tl.exp2((scores - best) * rate[0] * rate[1])

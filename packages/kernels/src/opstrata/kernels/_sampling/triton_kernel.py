@@ -6,7 +6,6 @@
 3. The last pass weighs what is kept, block by block, and the id is drawn from one block.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from opstrata.kernels._launch_settings import Table
 from opstrata.kernels._launching import Gpu
-from opstrata.kernels._sampling.rows import Row, load_block, weigh
+from opstrata.kernels._sampling.rows import Row, load_block, rate_of, weigh
 from opstrata.kernels._sampling.threshold import least_kept
 from opstrata.kernels._tiles import cdiv, power_of_two, safe_shift
 from opstrata.platforms import get_platform
@@ -40,7 +39,6 @@ _LEAST_BLOCKS = 8  # in a row, so that one block more or less matters little
 # How many leading bits of a float32 tell the values of each dtype apart.
 _BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "uniform")
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def launch(gpu: Gpu, logits: Tensor, *settings: Tensor) -> Tensor:
@@ -97,8 +95,7 @@ def sample_kernel(
     min_p = tl.load(min_p + index * min_p_stride).to(tl.float32)
     uniform = tl.load(uniform + index * uniform_stride).to(tl.float32)
 
-    # Neither 0 nor infinite, so that the best logit always weighs 1, and -inf nothing.
-    rate = tl.clamp(_LOG2_E / temperature, 2e-38, 3e38)
+    rate = rate_of(temperature)
     best, start_of_best, total = _first_pass(row, rate, VOCAB, BLOCK)
     if (temperature > 0) & (tl.abs(best) < float("inf")):
         scale = best, rate
