@@ -35,8 +35,8 @@ def lent(arguments):
     return tree_map_only(torch.Tensor, lambda tensor: view_on_gpu(tensor, 0), arguments)
 
 
-def generator(name, dtype=torch.float32):
-    return get_input_generator("opstrata", name, dtype, {}, device="cpu")
+def generator(name, dtype=torch.float32, device="cpu"):
+    return get_input_generator("opstrata", name, dtype, {}, device=device)
 
 
 def example(name, dtype=torch.float32, **shape):
@@ -316,5 +316,5 @@ def test_ligers_kernels_are_offered_for_the_same_job(name):
     assert not generator(name).peers(arguments)
     with emulating("h100"):
         arguments = lent(arguments)
-        (peer,) = generator(name).peers(arguments).values()
+        (peer,) = generator(name, device="cuda").peers(arguments).values()
         assert check_call(OPS[name], peer, arguments) is None
