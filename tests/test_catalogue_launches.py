@@ -210,7 +210,7 @@ def test_a_tensor_that_a_function_mode_misaligns_gets_its_own_binary(handed):
             assert launch("rms_norm", arguments, handed) == (expected, True)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(r"\[sample")
 @pytest.mark.parametrize("name", OPS)
 def test_a_misaligned_tensor_is_replayed_just_if_triton_has_the_same_binaries_for_it(name, handed):
     with emulate("h100"):
