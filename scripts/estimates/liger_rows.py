@@ -65,6 +65,7 @@ def main() -> None:
     for row in map(json.loads, sys.stdin):
         kernel, sizes = row["kernel_name"], sizes_of(row)
         with emulate(row["gpu"]) as gpu:
+            torch.manual_seed(0)  # A mixture's routing and an embedding's ids decide their work.
             if kernel == "fused_moe":
                 tune_mixture(gpu, sizes)
             started = sum(os.times()[:4])
