@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from opstrata.emulator import emulate
+
 H100_BYTES_PER_US, H100_FLOPS_PER_US = 3.35e6, 989e6  # The peaks.
 
 
@@ -51,6 +53,14 @@ def test_an_op_moves_the_sectors_that_it_touches(gpu, call, passes):
     assert cost.bytes / x.nbytes == pytest.approx(passes, abs=0.01)
     assert cost.us >= cost.bytes / H100_BYTES_PER_US
     assert cost.doubts == ()
+
+
+def test_a_plain_copy_takes_the_same_time_for_its_bytes_in_any_dtype():
+    with emulate("b200") as gpu:  # Its memory is fast enough for instructions to show.
+        wide = empty(2**26, dtype=torch.float32)
+        narrow = wide.view(torch.uint8)
+        assert gpu.estimate(narrow.clone).us == pytest.approx(gpu.estimate(wide.clone).us)
+        assert gpu.estimate(narrow.char).us > 1.05 * gpu.estimate(narrow.clone).us
 
 
 def test_a_step_finds_in_l2_what_the_one_before_left_there_if_that_is_small(gpu):

@@ -173,6 +173,15 @@ def _elementwise(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
             needs.through_l2 += result.numel() * SECTOR - bytes_touched(tensor)
 
 
+def _copy(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
+    """Between dense tensors of one dtype it is a memcpy, which takes whole vectors at a time."""
+    _elementwise(needs, call, hardware)
+    result = call.writes[0]
+    tensors = *call.reads, *call.writes
+    if all(each.dtype == result.dtype and _is_laid_out_like(each, result) for each in tensors):
+        needs.instructions = _PLAIN * result.itemsize / _VECTOR
+
+
 def _is_laid_out_like(tensor: Tensor, result: Tensor) -> bool:
     if tensor.shape != result.shape or bytes_touched(tensor) != tensor.nbytes:
         return False
@@ -290,7 +299,8 @@ def _unknown(needs: _Needs, call: OpCall, hardware: Hardware) -> None:
 
 _Adjustment = Callable[[_Needs, OpCall, Hardware], None]
 _FAMILIES: dict[_Adjustment, str] = {
-    _elementwise: """copy fill zero arange linspace masked_fill where triu tril flip roll eye
+    _copy: "copy",
+    _elementwise: """fill zero arange linspace masked_fill where triu tril flip roll eye
         native_dropout native_dropout_backward floor_divide""",
     _one_pass: """sum mean amax amin max min aminmax argmax argmin any all prod var std var_mean
         std_mean norm linalg_vector_norm count_nonzero nonzero equal cat bincount histc
