@@ -304,6 +304,19 @@ def test_scaled_mm_selects_torchs_own_product_where_it_applies(change, selected)
         assert kernels.scaled_mm.explain(**arguments).selected == selected
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_exact_gelu_is_right_for_every_gate_in_half_precision(dtype, device):
+    gates = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    x = torch.stack([gates, torch.ones_like(gates)]).view(1, -1).to(device)
+    with emulating("h100") if device == "cpu" else contextlib.nullcontext():
+        with kernels.gelu_and_mul.use("triton"):
+            found = kernels.gelu_and_mul(lent(x) if device == "cpu" else x)
+        found = found[0].cpu().double()
+    exact = gates.double() * torch.special.ndtr(gates.double())
+    half_a_step = torch.finfo(dtype).eps / 2
+    torch.testing.assert_close(found, exact, rtol=1.002 * half_a_step, atol=1e-7, equal_nan=True)
+
+
 @pytest.mark.network
 @pytest.mark.parametrize(
     "name", ["rms_norm", "fused_add_rms_norm", "silu_and_mul", "gelu_and_mul", "rope", "softmax"]

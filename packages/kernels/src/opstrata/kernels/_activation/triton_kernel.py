@@ -78,13 +78,18 @@ def gated_kernel(
 
 @triton.jit
 def _normal_below(x):
-    """The normal distribution's function to 1e-7 (Abramowitz and Stegun, 26.2.17).
+    """The normal distribution's function, to 1e-7, in fewer instructions than `tl.erf`.
 
-    It takes half of `tl.erf`'s instructions, which in half precision are more than memory hides.
+    In half precision, memory would not hide those. The polynomial is a minimax fit to log2 of the
+    tail, weighted by the tail. It falls all the way, so a large `x` needs no clamp.
     """
-    t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
-    series = 0.319381530 + t * (
-        -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
-    )
-    tail = t * series * tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)  # The density.
+    distance = tl.abs(x)
+    exponent = -2.83505475e-6 * distance + 3.93791144e-5
+    exponent = exponent * distance - 1.86185828e-4
+    exponent = exponent * distance - 1.36925411e-4
+    exponent = exponent * distance + 7.06340877e-3
+    exponent = exponent * distance - 5.24961723e-2
+    exponent = exponent * distance - 4.59208198e-1
+    exponent = exponent * distance - 1.15110521
+    tail = tl.exp2(exponent * distance - 1.0)
     return tl.where(x > 0, 1.0 - tail, tail)
