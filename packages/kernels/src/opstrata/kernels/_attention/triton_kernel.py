@@ -51,7 +51,8 @@ _STEPS = {
     (2, 128): Table(
         "paged_attention.128",
         _Step(64, 4, 5),
-        [_Step(32, 4, 5), _Step(64, 4, 3)],
+        [_Step(64, 4, 3)],
+        b200=_Step(32, 4, 5),  # More programs fit at once, and hide each other's waits.
         amd=_Step(64, 4, 1),
     ),
     (2, 256): Table("paged_attention.256", _Step(32, 4, 5), amd=_Step(32, 4, 1)),
