@@ -1,5 +1,6 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -24,11 +25,22 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
+def pretend_that_the_machine_is_idle(folder, monkeypatch):
+    """In child processes. `tune` refuses a busy machine, and other tests run beside this one."""
+    folder.mkdir()
+    source = "from opstrata.bench._timing import contention\ncontention._waits = dict\n"
+    (folder / "sitecustomize.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 @pytest.mark.sampled("run.README|/ops.md|/emulator.md")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    (tmp_path / "page.py").write_text("\n\n".join(blocks(page, "python")), encoding="utf-8")
+    source = "\n\n".join(blocks(page, "python"))
+    if "opstrata.bench" in source:
+        pretend_that_the_machine_is_idle(tmp_path / "idle", monkeypatch)
+    (tmp_path / "page.py").write_text(source, encoding="utf-8")
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, check=False
     )
