@@ -44,10 +44,12 @@ def example(name, dtype=torch.float32, **shape):
     return OPS[name].bind(**generator(name, dtype).generate(**shape))
 
 
-def assert_matches_reference(name, arguments, device, platform="h100", **tolerance):
-    op = OPS[name]
-    theirs = tree_map_only(torch.Tensor, torch.clone, arguments)
-    expected = [op.reference(**theirs), *(theirs[key] for key in op.mutates_args)]
+def on_the_host(results):
+    return [tensor.cpu().float() for tensor in tree_leaves(results) if tensor is not None]
+
+
+def run_triton_kernel(op, arguments, device, platform="h100"):
+    """Its results, and then the arguments that it mutates. A CPU emulates the platform."""
     arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), arguments)
     with emulating(platform) if device == "cpu" else contextlib.nullcontext():
         if reason := op.kernels["triton"].platform.rejects(get_platform("cuda")):
@@ -55,10 +57,14 @@ def assert_matches_reference(name, arguments, device, platform="h100", **toleran
         on_gpu = lent(arguments) if device == "cpu" else arguments
         with reporting(on_gpu, writable=op.mutates_args), op.use("triton"):
             found = [op(**on_gpu), *(on_gpu[key] for key in op.mutates_args)]
-        found, expected = (
-            [tensor.cpu().float() for tensor in tree_leaves(each) if tensor is not None]
-            for each in (found, expected)
-        )
+        return on_the_host(found)
+
+
+def assert_matches_reference(name, arguments, device, platform="h100", **tolerance):
+    op = OPS[name]
+    theirs = tree_map_only(torch.Tensor, torch.clone, arguments)
+    expected = on_the_host([op.reference(**theirs), *(theirs[key] for key in op.mutates_args)])
+    found = run_triton_kernel(op, arguments, device, platform)
     tolerance = {"rtol": 1e-5, "atol": 1e-5, **tolerance}
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
 
@@ -307,11 +313,9 @@ def test_scaled_mm_selects_torchs_own_product_where_it_applies(change, selected)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_exact_gelu_is_right_for_every_gate_in_half_precision(dtype, device):
     gates = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    x = torch.stack([gates, torch.ones_like(gates)]).view(1, -1).to(device)
-    with emulating("h100") if device == "cpu" else contextlib.nullcontext():
-        with kernels.gelu_and_mul.use("triton"):
-            found = kernels.gelu_and_mul(lent(x) if device == "cpu" else x)
-        found = found[0].cpu().double()
+    x = torch.stack([gates, torch.ones_like(gates)]).view(1, -1)
+    (result,) = run_triton_kernel(kernels.gelu_and_mul, {"x": x}, device)
+    found = result[0].double()
     exact = gates.double() * torch.special.ndtr(gates.double())
     half_a_step = torch.finfo(dtype).eps / 2
     torch.testing.assert_close(found, exact, rtol=1.002 * half_a_step, atol=1e-7, equal_nan=True)
