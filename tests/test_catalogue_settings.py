@@ -166,3 +166,11 @@ def test_a_memory_bound_op_is_estimated_near_a_copy(gpu_name, name, sizes, token
         source = torch.empty(inputs.cost(arguments).bytes // 2, dtype=torch.uint8, device="cuda")
         ratio = gpu.estimate(partial(OPS[name], **arguments)).us / gpu.estimate(source.clone).us
     assert 0.85 < ratio <= 1.1
+
+
+def test_rope_with_the_few_heads_of_a_shard_is_not_bound_by_starting_its_programs():
+    sizes = {"tokens": 8192, "query_heads": 4, "kv_heads": 1, "head_size": 128}
+    with estimating(NAMED["h100"]) as gpu:
+        arguments = gpu.made(partial(inputs_of("rope").generate, **sizes))
+        (step,) = gpu.estimate(partial(OPS["rope"], **arguments)).steps
+    assert step.bound == "memory"
